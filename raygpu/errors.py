@@ -1,0 +1,71 @@
+"""The errors raygpu raises. Each message says what was asked, what is there and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RayGPUError(Exception):
+    """The base of every error that raygpu itself raises."""
+
+
+class InvalidOption(RayGPUError, ValueError):
+    """An argument, flag, environment variable or config key has a value that can't work."""
+
+
+class NotEnoughGPUs(RayGPUError):
+    """The cluster doesn't have the GPUs, or the CPUs beside them, that were asked for."""
+
+
+class NotEnoughMemory(RayGPUError):
+    """The data can't be trained on with the memory there is."""
+
+
+class ClusterError(RayGPUError):
+    """A cluster didn't start, can't be reached or runs other versions than the caller."""
+
+
+class NotSerializable(RayGPUError, TypeError):
+    """A function, argument or result can't travel between the caller and the cluster."""
+
+
+class RemoteError(RayGPUError):
+    """The function raised an exception that can't be rebuilt in this process."""
+
+
+class RunNotFound(RayGPUError, LookupError):
+    """No run, fit or sweep has this id."""
+
+
+class RunCancelled(RayGPUError):
+    """The run was cancelled before it had a result."""
+
+
+class RunLost(RayGPUError):
+    """A process of the run died without a word."""
+
+
+class RunTimeout(RayGPUError, TimeoutError):
+    """The function ran past its `timeout`, or a wait for its result did."""
+
+
+class DataError(RayGPUError, ValueError):
+    """A table is missing, malformed or unfit for what was asked of it."""
+
+
+class TrainingError(RayGPUError):
+    """Training ended without a usable model."""
+
+
+class ResumeError(RayGPUError):
+    """A fit or sweep can't be continued as asked."""
+
+
+class FormatError(RayGPUError):
+    """A stored file is damaged, or was written by a newer raygpu."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known name, with a leading space; empty if none is near."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
