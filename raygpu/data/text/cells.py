@@ -1,0 +1,118 @@
+"""A file's rows as tables of trimmed strings, and the way back from a value to its line."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from raygpu.data.text.layout import Layout, read_from
+from raygpu.data.text.options import spell
+from raygpu.data.text.records import PADDING, Block, Grammar, Record
+from raygpu.errors import DataError
+
+_MIN_BLOCK, _MAX_BLOCK = 4 << 20, 32 << 20
+# Each column of a block has a fixed cost, so wide files get larger blocks.
+_BLOCK_PER_COLUMN = 32 << 10
+
+
+class Cell(NamedTuple):
+    """A value in a file. As text it says where that is, which takes reading the file again."""
+
+    layout: Layout
+    column: str
+    value: str
+
+    def __str__(self) -> str:
+        shown = self.value if len(self.value) <= 60 else self.value[:60] + "..."
+        return f"{self.layout.path}, line {self.line()}: column {self.column!r} has {shown!r}"
+
+    def line(self) -> int:
+        index = self.layout.fields.index(self.column)
+        return next(
+            record.line
+            for block in _blocks(self.layout)
+            if self.value.replace('"', '""') in block.text or self.value in block.text
+            for record in _rows(self.layout, block)
+            if record.fields[index] == self.value
+        )
+
+
+def read_cells(layout: Layout) -> Iterator[pa.RecordBatch]:
+    """The rows below the header that aren't blank."""
+    for block in _blocks(layout):
+        columns = [pc.utf8_trim(column, PADDING) for column in _parse(layout, block)]
+        if block.line == layout.header_line:
+            columns = [column[1:] for column in columns]
+        _refuse_unnamed(layout, block, columns)
+        named = [column for name, column in zip(layout.fields, columns, strict=True) if name]
+        if batch := _without_blank_rows(pa.record_batch(named, names=layout.names)):
+            yield batch
+
+
+def _blocks(layout: Layout) -> Iterator[Block]:
+    size = min(max(_BLOCK_PER_COLUMN * len(layout.fields), _MIN_BLOCK), _MAX_BLOCK)
+    text = read_from(layout.path, layout.encoding, layout.header_line)
+    return Grammar(layout.separator).blocks(layout.path, text, layout.header_line, size)
+
+
+def _rows(layout: Layout, block: Block) -> Iterator[Record]:
+    records = Grammar(layout.separator).split(block)
+    return (row for row in records if row.line > layout.header_line and any(row.fields))
+
+
+def _parse(layout: Layout, block: Block) -> list[pa.Array]:
+    data = block.text.encode()
+    positions = [str(n) for n in range(len(layout.fields))]
+    blank = re.compile(f"[{re.escape(PADDING + layout.separator)}]*")
+    try:
+        table = csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(column_names=positions, block_size=len(data) + 1, use_threads=False),
+            csv.ParseOptions(
+                delimiter=layout.separator,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "skip" if blank.fullmatch(row.text) else "error",
+            ),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(positions, pa.string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        raise _ragged(layout, block) or DataError(f"{layout.path}: {error}") from None
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _ragged(layout: Layout, block: Block) -> DataError | None:
+    width = len(layout.fields)
+    row = next((row for row in _rows(layout, block) if len(row.fields) != width), None)
+    if row is None:
+        return None
+    return DataError(
+        f"{layout.path}, line {row.line} has {len(row.fields)} field(s), but the header on line "
+        f"{layout.header_line} has {width}, separated by {layout.separator!r}. Mend the row, or "
+        f"correct {spell('separator', layout.separator)}, "
+        f"or {spell('header_line', layout.header_line)}."
+    )
+
+
+def _refuse_unnamed(layout: Layout, block: Block, columns: list[pa.Array]) -> None:
+    """A column left out for having no name and no early values must have no later ones."""
+    for index, name in enumerate(layout.fields):
+        if not name and pc.any(pc.not_equal(columns[index], "")).as_py():
+            row = next(row for row in _rows(layout, block) if row.fields[index])
+            raise DataError(
+                f"{layout.path}, line {row.line} has a value in column {index + 1}, which has "
+                f"no name. Name the column on line {layout.header_line}, or remove the value."
+            )
+
+
+def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    is_filled = pa.scalar(False)
+    for column in batch.columns:
+        is_filled = pc.or_(is_filled, pc.not_equal(column, ""))
+        if pc.all(is_filled).as_py():
+            return batch
+    return batch.filter(is_filled)

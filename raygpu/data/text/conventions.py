@@ -1,0 +1,67 @@
+"""Whether 1.234 is about one or over a thousand, and which month 01/02/2024 is in."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from raygpu.data.text.cells import Cell
+from raygpu.data.text.census import Census, Shape
+from raygpu.data.text.options import spell
+from raygpu.errors import DataError
+
+
+@dataclass(frozen=True)
+class Convention:
+    """A choice between two ways to read a column, which some shapes of value give away."""
+
+    option: str
+    proofs: Mapping[str, set[Shape]]
+    meanings: Mapping[str, str]
+    doubtful: set[Shape]
+
+    def proven(self, columns: Iterable[Census]) -> dict[str, Cell]:
+        """Each choice that a value proves, with that value."""
+        return {
+            choice: cell
+            for census in columns
+            for choice, shapes in self.proofs.items()
+            if (cell := census.example(shapes))
+        }
+
+    def choose(self, census: Census, asked: str | None, elsewhere: str | None) -> str:
+        """The option if it's set, else what the column proves, else what other columns do."""
+        proven = self.proven([census])
+        choice = asked or next(iter(proven), None)
+        for other, cell in proven.items():
+            if choice and other != choice:
+                raise self._contradiction(cell, other, choice, None if asked else proven[choice])
+        doubt = census.example(self.doubtful)
+        if doubt and not (choice or elsewhere):
+            ways = (
+                f"For {text}, use {spell(self.option, c)}." for c, text in self.meanings.items()
+            )
+            raise DataError(f"{doubt}, which can be read in two ways. {' '.join(ways)}")
+        return choice or elsewhere or next(iter(self.proofs))
+
+    def _contradiction(self, cell: Cell, found: str, choice: str, proof: Cell | None) -> DataError:
+        against = proof or f"{self.option} is set to {choice!r}"
+        return DataError(
+            f"{cell}, which needs {self.meanings[found]}, but {against}. Write the column in "
+            f"one way, or keep it as text with {spell('text_columns', cell.column)}."
+        )
+
+
+DECIMAL = Convention(
+    "decimal",
+    proofs={
+        ".": {Shape.POINT_REAL, Shape.COMMA_THOUSANDS},
+        ",": {Shape.COMMA_REAL, Shape.POINT_THOUSANDS},
+    },
+    meanings={".": "a decimal point", ",": "a decimal comma"},
+    doubtful={Shape.POINT_OR_THOUSANDS, Shape.COMMA_OR_THOUSANDS},
+)
+DATE_ORDER = Convention(
+    "date_order",
+    proofs={"dmy": {Shape.DAY_FIRST}, "mdy": {Shape.MONTH_FIRST}},
+    meanings={"dmy": "the day first", "mdy": "the month first"},
+    doubtful={Shape.EITHER_ORDER},
+)

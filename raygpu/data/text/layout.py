@@ -1,0 +1,119 @@
+"""A file's separator, header line and column names, found from its first lines."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from raygpu.data.text.decoding import CHUNK_BYTES, read_text
+from raygpu.data.text.header import find_header, name_columns, usual_width
+from raygpu.data.text.options import TextOptions, spell
+from raygpu.data.text.records import (
+    MAX_COLUMNS,
+    MAX_RECORD_CHARACTERS,
+    PADDING,
+    Block,
+    Grammar,
+    Record,
+    too_long,
+    too_wide,
+)
+from raygpu.errors import DataError
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_RECORDS = 100
+_EXCEL_HINT = re.compile(r'"?sep=([\t -!#-~])"?[,;\t]*\n', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Layout:
+    path: Path
+    encoding: str | None
+    separator: str
+    header_line: int
+    fields: tuple[str, ...]
+    """A name for each field of a row; empty for one that has neither a name nor values."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.fields if name]
+
+
+def detect_layout(path: Path, options: TextOptions) -> Layout:
+    start = _read_start(path, options.encoding, options.header_line or 1)
+    separator = options.separator
+    if start.line == 1 and (hint := _EXCEL_HINT.match(start.text)):
+        separator, start = separator or hint[1], Block(2, start.text[hint.end() :])
+    separator = separator or _find_separator(path, start)
+    records = _checked_sample(path, start, separator)
+    if options.header_line is None:
+        records = records[find_header(path, records) :]
+    fields = name_columns(path, records)
+    return Layout(path, options.encoding, separator, records[0].line, fields)
+
+
+def read_from(path: Path, encoding: str | None, line: int) -> Iterator[str]:
+    """The file's text from the start of a line on."""
+    to_skip = line - 1
+    for piece in read_text(path, encoding):
+        *skipped, rest = piece.split("\n", to_skip)
+        to_skip -= len(skipped)
+        if not to_skip:
+            yield rest
+
+
+def _read_start(path: Path, encoding: str | None, line: int) -> Block:
+    text = ""
+    for piece in read_from(path, encoding, line):
+        text += piece
+        is_enough = len(text) > CHUNK_BYTES // 2 and text.count("\n") > 2
+        if is_enough or len(text) > MAX_RECORD_CHARACTERS:
+            if "\n" not in text:
+                raise too_long(path, line)
+            return Block(line, text)
+    return Block(line, text + "\n")
+
+
+def _sample(start: Block, separator: str) -> list[Record]:
+    filled = (record for record in Grammar(separator).split(start) if any(record.fields))
+    return list(islice(filled, _SAMPLE_RECORDS))
+
+
+def _checked_sample(path: Path, start: Block, separator: str) -> list[Record]:
+    records = _sample(start, separator)
+    if records and len(records[-1].fields) > MAX_COLUMNS:
+        raise too_wide(path, records[-1].line)
+    if records:
+        return records
+    if start.text.strip(PADDING + _SEPARATORS):
+        raise DataError(
+            f"{path}, line {start.line}: no header can be read; check its quotes. If the "
+            f"names are further down, say where, for example with {spell('header_line', 3)}."
+        )
+    where = f" from line {start.line} on" if start.line > 1 else ""
+    raise DataError(f"{path} is empty{where}. A table needs a header line and rows.")
+
+
+def _find_separator(path: Path, start: Block) -> str:
+    """The separator that splits the most records into the same number of fields."""
+    candidates = [separator for separator in _SEPARATORS if separator in start.text]
+    scores = Counter({mark: _even_records(_sample(start, mark)) for mark in candidates})
+    best = [mark for mark, score in scores.items() if 0 < score == max(scores.values())]
+    if "\t" in best:  # tabs on every line are there to separate, unlike commas
+        return "\t"
+    if len(best) > 1:
+        raise DataError(
+            f"{path}, line {start.line}: both {best[0]!r} and {best[1]!r} split the rows evenly. "
+            f"Name the separator, for example with {spell('separator', best[1])}."
+        )
+    return best[0] if best else ","
+
+
+def _even_records(records: list[Record]) -> int:
+    split = [record for record in records if len(record.fields) > 1]
+    if not split or (split[0] != records[0] and len(split) <= len(records) / 2):
+        return 0  # only a few values hold this character
+    width = usual_width(split)
+    return sum(len(record.fields) == width for record in split)
