@@ -10,7 +10,7 @@ from pyarrow import csv
 
 from raygpu.data.text.layout import Layout, read_from
 from raygpu.data.text.options import spell
-from raygpu.data.text.records import PADDING, Block, Grammar, Record
+from raygpu.data.text.records import PADDING, Block, Record
 from raygpu.errors import DataError
 
 _MIN_BLOCK, _MAX_BLOCK = 4 << 20, 32 << 20
@@ -55,24 +55,25 @@ def read_cells(layout: Layout) -> Iterator[pa.RecordBatch]:
 def _blocks(layout: Layout) -> Iterator[Block]:
     size = min(max(_BLOCK_PER_COLUMN * len(layout.fields), _MIN_BLOCK), _MAX_BLOCK)
     text = read_from(layout.path, layout.encoding, layout.header_line)
-    return Grammar(layout.separator).blocks(layout.path, text, layout.header_line, size)
+    return layout.grammar.blocks(layout.path, text, layout.header_line, size)
 
 
 def _rows(layout: Layout, block: Block) -> Iterator[Record]:
-    records = Grammar(layout.separator).split(block)
+    records = layout.grammar.split(block)
     return (row for row in records if row.line > layout.header_line and any(row.fields))
 
 
 def _parse(layout: Layout, block: Block) -> list[pa.Array]:
     data = block.text.encode()
     positions = [str(n) for n in range(len(layout.fields))]
-    blank = re.compile(f"[{re.escape(PADDING + layout.separator)}]*")
+    blank = re.compile(f'(?:[{re.escape(PADDING + layout.grammar.separator)}]|"")*+')
     try:
         table = csv.read_csv(
             pa.BufferReader(data),
             csv.ReadOptions(column_names=positions, block_size=len(data) + 1, use_threads=False),
             csv.ParseOptions(
-                delimiter=layout.separator,
+                delimiter=layout.grammar.separator,
+                quote_char='"' if layout.grammar.has_quoting else False,
                 newlines_in_values=True,
                 invalid_row_handler=lambda row: "skip" if blank.fullmatch(row.text) else "error",
             ),
@@ -90,11 +91,13 @@ def _ragged(layout: Layout, block: Block) -> DataError | None:
     row = next((row for row in _rows(layout, block) if len(row.fields) != width), None)
     if row is None:
         return None
+    separator = layout.grammar.separator
+    other = ";" if separator == "," else ","
     return DataError(
         f"{layout.path}, line {row.line} has {len(row.fields)} field(s), but the header on line "
-        f"{layout.header_line} has {width}, separated by {layout.separator!r}. Mend the row, or "
-        f"correct {spell('separator', layout.separator)}, "
-        f"or {spell('header_line', layout.header_line)}."
+        f"{layout.header_line} has {width}, separated by {separator!r}. Mend the row. "
+        f"If the file was misjudged, set its separator, as in {spell('separator', other)} "
+        f"(or its header line, as in {spell('header_line', layout.header_line + 1)})."
     )
 
 

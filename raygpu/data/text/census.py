@@ -37,6 +37,7 @@ class Shape(Enum):
     INTEGER = numbers.INTEGER
     LONG_INTEGER = numbers.LONG_INTEGER
     LEADING_ZERO = numbers.LEADING_ZERO
+    PADDED_REAL = numbers.PADDED_REAL
     AMOUNT = numbers.AMOUNT
     VERSION = dates.VERSION
     PLAIN_DATE = dates.PLAIN

@@ -11,10 +11,12 @@ from raygpu.data.text import missing
 from raygpu.data.text.census import Census, Clock, Shape
 from raygpu.data.text.conventions import DATE_ORDER, DECIMAL
 from raygpu.data.text.dates import parse_dates
-from raygpu.data.text.kinds import REALS, Kind, find_kind
+from raygpu.data.text.kinds import Kind, find_kind
 from raygpu.data.text.numbers import parse_numbers
 from raygpu.data.text.options import TextOptions, spell
 from raygpu.errors import DataError
+
+_REALS = {Shape.POINT_REAL, Shape.COMMA_REAL, Shape.MARKLESS_REAL, Shape.LONG_INTEGER}
 
 # Field metadata, so that a table read `like` this one treats NA the same way.
 _NA = b"raygpu.na"
@@ -71,12 +73,12 @@ class Planner:
     def _numbers(self, name: str, census: Census) -> Column:
         decimal = DECIMAL.choose(census, self._options.decimal, self._likely_decimal(census))
         three_places = Shape.POINT_OR_THOUSANDS if decimal == "." else Shape.COMMA_OR_THOUSANDS
-        type = pa.float64() if census.count({*REALS, three_places}) else pa.int64()
+        type = pa.float64() if census.count({*_REALS, three_places}) else pa.int64()
         return self._typed(name, type, partial(parse_numbers, type=type, decimal=decimal))
 
     def _likely_decimal(self, census: Census) -> str | None:
         point = census.example([Shape.POINT_OR_THOUSANDS])
-        if point and point.layout.separator == ",":
+        if point and point.layout.grammar.separator == ",":
             # Between commas, 1.234 is a fraction unless something speaks for decimal commas.
             has_commas = "," in self._decimals or census.counts[Shape.COMMA_OR_THOUSANDS]
             return None if has_commas else "."

@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -43,8 +44,7 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     encoding = encoding or _lookup(_UNICODE_STARTS, start)
     _refuse_binary(path, start, encoding)
     pieces = _decode(path, chain([start], chunks), encoding)
-    yield next(pieces).lstrip("\ufeff")
-    yield from pieces
+    yield from _compose_accents(chain([next(pieces).lstrip("\ufeff")], pieces))
 
 
 def _read_bytes(path: Path) -> Iterator[bytes]:
@@ -87,6 +87,16 @@ def _decode(path: Path, chunks: Iterator[bytes], encoding: str | None) -> Iterat
             raise _undecodable(path, line, encoding, error) from None
         line += text.count("\n")
         yield text
+
+
+def _compose_accents(pieces: Iterator[str]) -> Iterator[str]:
+    """Unicode has two spellings of é, which must not become two categories."""
+    held = ""
+    for piece in pieces:
+        text = unicodedata.normalize("NFC", held + piece)
+        held = text[-4:]  # the next piece may start with this one's last accent
+        yield text[:-4]
+    yield held
 
 
 def _guess_encoding(chunk: bytes) -> str:

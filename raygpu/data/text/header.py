@@ -24,8 +24,9 @@ def find_header(path: Path, records: list[Record]) -> int:
     used = sum(map(any, zip(*(row.fields for row in rows), strict=True)))
     first_row = records.index(rows[0])
     is_set_apart = first_row > 0 and rows[0].line > records[first_row - 1].line + 1
-    is_narrow = all(len(record.fields) < width for record in records[:first_row])
-    start = first_row if is_set_apart and is_narrow and not _numbers(rows[0]) else 0
+    # Notes such as "Exported by,Ann" fill most of a narrow table, but a blank line ends them.
+    are_notes = all(len(record.fields) <= min(2, used - 1) for record in records[:first_row])
+    start = first_row if is_set_apart and are_notes and not _numbers(rows[0]) else 0
     below = range(start, len(records))
     index = next((n for n in below if not _is_title(records[n], width, used)), start)
     _refuse_data(path, records[index])
@@ -68,5 +69,6 @@ def _refuse_data(path: Path, header: Record) -> None:
         raise DataError(
             f"{path}, line {header.line} should be the header, but holds the number {numbers[0]}. "
             "Add a line of column names, or say which line has them, for example with "
-            f"{spell('header_line', header.line)}."
+            f"{spell('header_line', header.line)}. For a single column with decimal commas, "
+            f"use {spell('separator', ';')}."
         )

@@ -7,8 +7,12 @@ from raygpu.data.text.census import DATES, FEW_WORDS, NUMBERS, Census, Shape
 from raygpu.data.text.options import spell
 from raygpu.errors import DataError
 
-REALS = {Shape.POINT_REAL, Shape.COMMA_REAL, Shape.MARKLESS_REAL}
+_FRACTIONS = {Shape.POINT_REAL, Shape.COMMA_REAL, Shape.PADDED_REAL, Shape.POINT_OR_THOUSANDS}
 _NEARLY_ALL = 0.9
+_DECORATIONS = {
+    "a currency, percent or accounting sign": {Shape.AMOUNT},
+    "a leading zero in a column of fractions": {Shape.LEADING_ZERO, Shape.PADDED_REAL},
+}
 
 
 class Kind(Enum):
@@ -30,7 +34,7 @@ def find_kind(whole: Census, by_file: Sequence[Census]) -> Kind:
         return Kind.TEXT
     for kind, shapes in _SHAPES.items():
         if whole.count(shapes) == whole.count():
-            _refuse_amounts(whole)
+            _refuse_decorations(whole)
             return kind
         _refuse_conflict(by_file, kind)
     for kind in (Kind.NUMBER, Kind.DATE):
@@ -39,18 +43,18 @@ def find_kind(whole: Census, by_file: Sequence[Census]) -> Kind:
 
 
 def _holds_codes(census: Census) -> bool:
-    if census.count(DATES) > census.count(NUMBERS):
+    if census.count(_FRACTIONS) or census.count(DATES) > census.count(NUMBERS):
         return False
-    has_long_ids = census.counts[Shape.LONG_INTEGER] and not census.count(REALS)
-    return bool(census.counts[Shape.LEADING_ZERO] or has_long_ids)
+    return census.count([Shape.LEADING_ZERO, Shape.LONG_INTEGER]) > 0
 
 
-def _refuse_amounts(census: Census) -> None:
-    if cell := census.example([Shape.AMOUNT]):
-        raise DataError(
-            f"{cell}, a number with a currency, percent or accounting sign. Save the column as "
-            f"plain numbers, or keep it as text with {spell('text_columns', cell.column)}."
-        )
+def _refuse_decorations(census: Census) -> None:
+    for decoration, shapes in _DECORATIONS.items():
+        if cell := census.example(shapes):
+            raise DataError(
+                f"{cell}, a number with {decoration}. Save the column as plain numbers, "
+                f"or keep it as text with {spell('text_columns', cell.column)}."
+            )
 
 
 def _refuse_conflict(by_file: Sequence[Census], kind: Kind) -> None:

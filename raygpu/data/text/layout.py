@@ -1,7 +1,6 @@
 """A file's separator, header line and column names, found from its first lines."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -31,7 +30,7 @@ _EXCEL_HINT = re.compile(r'"?sep=([\t -!#-~])"?[,;\t]*\n', re.IGNORECASE)
 class Layout:
     path: Path
     encoding: str | None
-    separator: str
+    grammar: Grammar
     header_line: int
     fields: tuple[str, ...]
     """A name for each field of a row; empty for one that has neither a name nor values."""
@@ -46,12 +45,13 @@ def detect_layout(path: Path, options: TextOptions) -> Layout:
     separator = options.separator
     if start.line == 1 and (hint := _EXCEL_HINT.match(start.text)):
         separator, start = separator or hint[1], Block(2, start.text[hint.end() :])
-    separator = separator or _find_separator(path, start)
-    records = _checked_sample(path, start, separator)
+    has_quoting = options.quotes != "literal"
+    grammar = Grammar(separator or _find_separator(path, start, has_quoting), has_quoting)
+    records = _checked_sample(path, start, grammar)
     if options.header_line is None:
         records = records[find_header(path, records) :]
     fields = name_columns(path, records)
-    return Layout(path, options.encoding, separator, records[0].line, fields)
+    return Layout(path, options.encoding, grammar, records[0].line, fields)
 
 
 def read_from(path: Path, encoding: str | None, line: int) -> Iterator[str]:
@@ -76,13 +76,13 @@ def _read_start(path: Path, encoding: str | None, line: int) -> Block:
     return Block(line, text + "\n")
 
 
-def _sample(start: Block, separator: str) -> list[Record]:
-    filled = (record for record in Grammar(separator).split(start) if any(record.fields))
+def _sample(start: Block, grammar: Grammar) -> list[Record]:
+    filled = (record for record in grammar.split(start) if any(record.fields))
     return list(islice(filled, _SAMPLE_RECORDS))
 
 
-def _checked_sample(path: Path, start: Block, separator: str) -> list[Record]:
-    records = _sample(start, separator)
+def _checked_sample(path: Path, start: Block, grammar: Grammar) -> list[Record]:
+    records = _sample(start, grammar)
     if records and len(records[-1].fields) > MAX_COLUMNS:
         raise too_wide(path, records[-1].line)
     if records:
@@ -96,11 +96,11 @@ def _checked_sample(path: Path, start: Block, separator: str) -> list[Record]:
     raise DataError(f"{path} is empty{where}. A table needs a header line and rows.")
 
 
-def _find_separator(path: Path, start: Block) -> str:
+def _find_separator(path: Path, start: Block, has_quoting: bool) -> str:
     """The separator that splits the most records into the same number of fields."""
-    candidates = [separator for separator in _SEPARATORS if separator in start.text]
-    scores = Counter({mark: _even_records(_sample(start, mark)) for mark in candidates})
-    best = [mark for mark, score in scores.items() if 0 < score == max(scores.values())]
+    candidates = [Grammar(mark, has_quoting) for mark in _SEPARATORS if mark in start.text]
+    scores = {grammar.separator: _evenness(_sample(start, grammar)) for grammar in candidates}
+    best = [mark for mark, score in scores.items() if (False, 0) < score == max(scores.values())]
     if "\t" in best:  # tabs on every line are there to separate, unlike commas
         return "\t"
     if len(best) > 1:
@@ -111,9 +111,11 @@ def _find_separator(path: Path, start: Block) -> str:
     return best[0] if best else ","
 
 
-def _even_records(records: list[Record]) -> int:
+def _evenness(records: list[Record]) -> tuple[bool, int]:
+    """Whether the first three records have the usual width, and how many records have it."""
     split = [record for record in records if len(record.fields) > 1]
     if not split or (split[0] != records[0] and len(split) <= len(records) / 2):
-        return 0  # only a few values hold this character
+        return False, 0  # only a few values hold this character
     width = usual_width(split)
-    return sum(len(record.fields) == width for record in split)
+    is_even = [len(record.fields) == width for record in records]
+    return all(is_even[:3]), sum(is_even)

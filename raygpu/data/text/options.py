@@ -23,6 +23,7 @@ class TextOptions:
         date_order: Whether 01/02/2024 is day first ("dmy") or month first ("mdy").
         missing: More spellings of a missing value, for every column.
         text_columns: Columns to keep as text, whatever they hold.
+        quotes: "literal" for a file whose quotes are ordinary characters and enclose nothing.
     """
 
     separator: str | None = None
@@ -32,6 +33,7 @@ class TextOptions:
     date_order: Literal["dmy", "mdy"] | None = None
     missing: Sequence[str] | None = None
     text_columns: Sequence[str] | None = None
+    quotes: Literal["enclosing", "literal"] | None = None
 
     def __post_init__(self) -> None:
         for name, (is_valid, expected) in _RULES.items():
@@ -73,8 +75,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def _strings(name: str, value: object) -> tuple[str, ...]:
-    is_many = isinstance(value, Iterable) and not isinstance(value, str)
-    items = tuple(value) if is_many else (value,)  # type: ignore[arg-type]
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(item, str) for item in items):
         raise InvalidOption(f"{name} must be a list of strings, not {value!r}.")
     return tuple(str(item).strip() for item in items)
@@ -98,4 +99,5 @@ _RULES = {
     "encoding": (_is_encoding, 'the name of a text encoding, such as "utf-8" or "cp1251"'),
     "header_line": (lambda value: type(value) is int and value > 0, "a line number from 1 up"),
     "date_order": (lambda value: value in ("dmy", "mdy"), '"dmy" or "mdy"'),
+    "quotes": (lambda value: value in ("enclosing", "literal"), '"enclosing" or "literal"'),
 }

@@ -11,6 +11,10 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raygpu.data.text.options import spell
 from raygpu.errors import DataError
 
 MAX_COLUMNS = 20_000
@@ -36,20 +40,23 @@ class Block(NamedTuple):
 class Grammar:
     """The records of one separator. A quote opens a field only at its start, after any spaces."""
 
-    def __init__(self, separator: str) -> None:
-        self.separator = separator
-        mark = re.escape(separator)
+    def __init__(self, separator: str, has_quoting: bool) -> None:
+        self.separator, self.has_quoting = separator, has_quoting
+        mark = rf"\x{ord(separator):02x}"
         spaces = "" if separator == " " else " *+"
-        field = rf'(?:{spaces}{_QUOTED}{spaces}|{spaces}(?!")[^{mark}\n]*+)'
+        field = rf"[^{mark}\n]*+"
+        if has_quoting:
+            field = rf'{spaces}(?:{_QUOTED}{spaces}|[^"{mark}\n ]{field}|)'
         self._field = re.compile(rf"({field})([{mark}\n])")
         self._records = re.compile(rf"(?>(?:{field}{mark}){{0,{MAX_COLUMNS}}}{field}\n)*")
+        self._well_formed = rf"^(?:{field}[{mark}\n])*$".replace("*+", "*")  # in RE2's syntax
         self._spaced_quotes = re.compile(rf"(?<![^{mark}\n]){spaces}({_QUOTED})")
 
     def split(self, block: Block) -> Iterator[Record]:
         """The records up to the first malformed one, or through the first that is too wide."""
         line, start, position, fields = block.line, 0, 0, []
         while match := self._field.match(block.text, position):
-            fields.append(_unquote(match[1]))
+            fields.append(self._unquote(match[1]).strip(PADDING))
             position = match.end()
             if len(fields) > MAX_COLUMNS:
                 yield Record(line, fields)
@@ -75,14 +82,26 @@ class Grammar:
             raise self._malformed(path, Block(line, rest))
 
     def _end_of_records(self, text: str) -> int:
-        if '"' not in text:
-            return text.rfind("\n") + 1
+        end = text.rfind("\n") + 1
+        if not self._has_quotes(text):
+            return end
+        # RE2 is much faster than `re`, but can only say whether the last line ends a record.
+        if pc.match_substring_regex(pa.scalar(text[:end]), self._well_formed).as_py():
+            return end
         match = self._records.match(text)
         return match.end() if match else 0
 
     def _tighten(self, text: str) -> str:
         """Drop spaces before opening quotes, which would make Arrow take the quotes as text."""
-        return self._spaced_quotes.sub(r"\1", text) if '"' in text and ' "' in text else text
+        is_spaced = self._has_quotes(text) and ' "' in text
+        return self._spaced_quotes.sub(r"\1", text) if is_spaced else text
+
+    def _has_quotes(self, text: str) -> bool:
+        return self.has_quoting and '"' in text
+
+    def _unquote(self, field: str) -> str:
+        field = field.strip(" ")
+        return field[1:-1].replace('""', '"') if self._has_quotes(field[:1]) else field
 
     def _malformed(self, path: Path, rest: Block) -> DataError:
         if not 0 <= rest.text.find("\n") <= MAX_RECORD_CHARACTERS:
@@ -91,7 +110,8 @@ class Grammar:
             return too_wide(path, rest.line)
         return DataError(
             f"{path}, line {rest.line}: a field opens with a quote and doesn't end with one. "
-            'Close the quote, and write any quote inside the field twice ("").'
+            'Close the quote, and write any quote inside the field twice (""). If this '
+            f"file's quotes enclose nothing, use {spell('quotes', 'literal')}."
         )
 
 
@@ -107,11 +127,6 @@ def too_wide(path: Path, line: int) -> DataError:
         f"{path}, line {line} has more than the limit of {MAX_COLUMNS:,} columns. "
         "Check its separator, or save the table as Parquet."
     )
-
-
-def _unquote(field: str) -> str:
-    field = field.strip(" ")
-    return (field[1:-1].replace('""', '"') if field.startswith('"') else field).strip(PADDING)
 
 
 def _regroup(pieces: Iterable[str], size: int) -> Iterator[str]:
