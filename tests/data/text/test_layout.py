@@ -1,0 +1,121 @@
+import gzip
+
+import pytest
+
+from raygpu.data.text import TextOptions, column_names
+from raygpu.errors import DataError
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a,b,c\n1.5,x,u\n2,y,v",
+        "a;b;c\r\n1,5;x;u\r\n2;y;v\r\n",
+        "a\tb\tc\r1.5\tx\tu\r2\ty\tv\r",
+        "a|b|c\n1.5|x|u\n2|y|v\n",
+        "sep=:\na:b:c\n1.5:x:u\n2:y:v\n",
+        '\n\na,b,c\n\n1.5,x,u\n   \n,,\n2,y,v\n,\n""\n\n',
+        ' a , "b" ,c\u00a0\n 1.5 , "x", u\n2,y ,v\n',
+        "a,b,c,\n1.5,x,u,\n2,y,v,\n",
+        "Sales\n\na,b,c\n1.5,x,u\n2,y,v\n",
+        "Sales,,\n,,\na,b,c\n1.5,x,u\n2,y,v\n",
+        "# one, two, three, four\na,b,c\n1.5,x,u\n2,y,v\n",
+        "Exported by,Ann\n\na,b,c\n1.5,x,u\n2,y,v\n",
+    ],
+)
+def test_saved_forms_read_like_the_clean_one(read, content):
+    assert read(content) == {"a": [1.5, 2.0], "b": ["x", "y"], "c": ["u", "v"]}
+
+
+def test_quotes(read):
+    content = 'a,b\n"x, ""y""\r\nz",1\n5" disk, "2"\n'
+    assert read(content) == {"a": ['x, "y"\nz', '5" disk'], "b": [1, 2]}
+
+
+@pytest.mark.parametrize("last", ["3\tz", '3\t"z"'])
+def test_stray_quote_does_not_swallow_rows(read, last):
+    content = f'a\tb\n1\tx\n2\t"y\n{last}\n'
+    with pytest.raises(DataError, match=r"line 3: a field opens with a quote.*quotes=literal"):
+        read(content)
+    assert read(content, quotes="literal")["b"] == ["x", '"y', last[2:]]
+
+
+@pytest.mark.parametrize(("row", "count"), [("3", 1), ("3,z,9", 3)])
+def test_ragged_row_names_its_physical_line(read, tiny_blocks, row, count):
+    with pytest.raises(DataError, match=rf"1\.csv, line 63 has {count} field.* line 2 has 2"):
+        read("Title\na,b\n" + '1,"x\ny"\n\n' * 20 + f"{row}\n4,w\n")
+
+
+@pytest.mark.parametrize(
+    "content", ["a,b\nr1,x,u\nr2,y,v\n", "a,b\n\nx,y,\nz,w,\n", "a;b\nx,y;1\nz,w;2\nq,r\nu,v\n"]
+)
+def test_header_of_a_ragged_table_is_not_taken_for_a_title(read, content):
+    with pytest.raises(DataError, match="but the header on line 1 has 2"):
+        read(content)
+
+
+def test_two_even_separators_need_the_option(read):
+    content = "price, net;count\n1,5;2\n"
+    with pytest.raises(DataError, match="both ',' and ';'"):
+        read(content)
+    assert read(content, separator=";") == {"price, net": [1.5], "count": [2]}
+
+
+def test_single_column(read):
+    assert read("a\nx\ny;z\nw\n") == {"a": ["x", "y;z", "w"]}
+
+
+def test_numbers_as_names_need_the_option(read):
+    with pytest.raises(DataError, match="line 1 should be the header, but holds the number 39"):
+        read("39,x\n50,y\n")
+    assert read("39,x\n50,y\n", header_line=1) == {"39": [50], "x": ["y"]}
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("land,2020,2021", ["land", "2020", "2021"]),
+        ("0,1,y", ["0", "1", "y"]),
+        (",a,b", ["column_1", "a", "b"]),
+        ("a,,b", ["a", "column_2", "b"]),
+    ],
+)
+def test_unusual_names(read, header, names):
+    assert list(read(f"{header}\n4,5,6\n")) == names
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b,a\n1,2,3\n", "line 1: 2 columns are named 'a'"),
+        ("a,b\n", "has a header on line 1, but no rows"),
+        ("a,b,\n" + "1,2,\n" * 200 + "1,2,3\n", "line 202 has a value in column 3"),
+        ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: .* a row of totals"),
+    ],
+    ids=["repeated name", "no rows", "late unnamed value", "totals"],
+)
+def test_unfit_tables(read, content, message):
+    with pytest.raises(DataError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "message"),
+    [
+        (b"", b"x", "line 1 is longer than the limit"),
+        (b"a,b\n1,2\n", b"x", "line 3 is longer than the limit"),
+        (b"", b"x," * 30_000 + b"\n", "line 1 has more than the limit of 20,000 columns"),
+        (b'a,b\n1,"', b"x" * 99 + b"\n", "line 2: a field opens with a quote"),
+    ],
+    ids=["long header", "long row", "wide", "open quote"],
+)
+def test_limits_stop_the_read_early(read, start, repeated, message):
+    megabyte = gzip.compress(repeated * (10**6 // len(repeated)))
+    with pytest.raises(DataError, match=message):
+        read(gzip.compress(start) + megabyte * 2000)
+
+
+def test_column_names_reads_only_the_start(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_bytes(b"Title\n a ;b\n" + b"1;2\n" * 500_000 + b"\x81")
+    assert column_names(path, TextOptions()) == ["a", "b"]
