@@ -16,11 +16,13 @@ SIMULATE = "RAYGPU_SIMULATE"
 RUN_ID = "RAYGPU_RUN_ID"
 DEVICE = "RAYGPU_DEVICE"
 SCRATCH = "RAYGPU_SCRATCH"
-TRACK = "RAYGPU_TRACK"
+GPUS = "RAYGPU_GPUS"
+TRACKER = "RAYGPU_TRACKER"
 CLUSTER_MARK = "RAYGPU_CLUSTER_MARK"
+RUN_VARIABLES = (RUN_ID, DEVICE, SCRATCH, GPUS, TRACKER, CLUSTER_MARK)
 
 _TRUE = ("1", "true", "yes", "on")
-_FALSE = ("0", "false", "no", "off")
+_FALSE = ("", "0", "false", "no", "off")
 
 
 def home() -> Path:
@@ -33,12 +35,15 @@ def default_cluster() -> str | None:
 
 
 def simulate_by_default() -> bool:
-    return _flag(SIMULATE, default=False)
+    text = os.environ.get(SIMULATE, "").strip().lower()
+    if text not in _TRUE + _FALSE:
+        raise InvalidOption(f"{SIMULATE} is {os.environ[SIMULATE]!r}. Set it to 1 or 0.")
+    return text in _TRUE
 
 
-def tracking_enabled() -> bool:
-    """False inside a launch that has `track=False`."""
-    return _flag(TRACK, default=True)
+def allotted_gpus() -> int | None:
+    """How many of its cluster's GPUs this run asked for. None outside a launch."""
+    return int(os.environ[GPUS]) if GPUS in os.environ else None
 
 
 def run_id() -> str | None:
@@ -49,12 +54,3 @@ def run_id() -> str | None:
 def scratch() -> str | None:
     """A folder that is removed when the run ends, however it ends. None outside a launch."""
     return os.environ.get(SCRATCH)
-
-
-def _flag(name: str, *, default: bool) -> bool:
-    text = os.environ.get(name, "").strip().lower()
-    if not text:
-        return default
-    if text not in _TRUE + _FALSE:
-        raise InvalidOption(f"{name} is {os.environ[name]!r}. Set it to 1 or 0.")
-    return text in _TRUE

@@ -1,0 +1,30 @@
+"""The command line. A command imports what it needs when it runs, so that --help is quick."""
+
+import sys
+
+import typer
+
+from raygpu.cli import runs, script, training
+from raygpu.errors import RayGPUError
+
+app = typer.Typer(
+    help="Run Python on GPUs, and train and tune XGBoost there.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(training.train)
+app.command()(training.sweep)
+app.command()(training.plan)
+app.command(context_settings={"ignore_unknown_options": True})(script.run)
+app.command()(runs.runs)
+app.command()(runs.logs)
+app.command()(runs.cancel)
+
+
+def main() -> None:
+    try:
+        app(prog_name="raygpu")
+    except RayGPUError as error:
+        sys.exit(f"{type(error).__name__}: {error}")

@@ -1,0 +1,66 @@
+"""raygpu runs, logs and cancel."""
+
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from raygpu.cli.output import AsJson, report, stdout_reserved
+from raygpu.console import format_table
+from raygpu.launch.records import Record
+from raygpu.launch.run import get_run, list_runs
+
+RunId = Annotated[str, Argument(metavar="ID", help="A run's id, from `raygpu runs`.")]
+
+
+def runs(
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the newest N.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    records = [run.record() for run in list_runs()[:limit]]
+    table = format_table(["id", "name", "status", "gpus", "began", "took"], map(_row, records))
+    report(as_json, list(map(asdict, records)), table if records else "There are no runs yet.")
+
+
+def logs(
+    run_id: RunId,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print a run's output."""
+    run = get_run(run_id)
+    if follow:
+        with stdout_reserved(as_json):
+            run.follow()
+    record = run.record()
+    ending = f"Run {run.id} {record.status}{f': {record.error}' if record.error else '.'}"
+    document = {"id": run.id, "status": record.status, "logs": run.logs()}
+    report(as_json, document, ending if follow else run.logs().removesuffix("\n"))
+
+
+def cancel(run_id: RunId, as_json: AsJson = False) -> None:
+    """Stop a run, and wait until its GPUs are free."""
+    run = get_run(run_id)
+    had_ended = run.record().has_ended
+    run.cancel()
+    status = run.status()
+    text = f"Run {run.id} had already ended: {status}." if had_ended else f"Run {run.id} {status}."
+    report(as_json, {"id": run.id, "status": status}, text)
+
+
+def _row(record: Record) -> list[str]:
+    request = record.request
+    gpus = f"{request['gpus']} x {request['gpu_type'] or 'any'}" if request["gpus"] else "-"
+    simulated = " (simulated)" if request["simulate"] and request["gpus"] else ""
+    minutes, seconds = divmod(round((record.ended or time.time()) - record.created), 60)
+    began = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.created))
+    return [
+        record.id,
+        record.name,
+        record.status,
+        gpus + simulated,
+        began,
+        f"{minutes}:{seconds:02}",
+    ]

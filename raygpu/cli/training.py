@@ -1,0 +1,90 @@
+"""raygpu train, sweep and plan."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from raygpu.cli import launching
+from raygpu.cli.flags import with_groups
+from raygpu.cli.output import AsJson, report, stdout_reserved
+from raygpu.cli.trainer_flags import CampaignFlags, SearchFlags, TrainerFlags
+
+if TYPE_CHECKING:
+    from raygpu.cli.training_launch import TrainingLaunch
+
+
+@with_groups
+def train(
+    model: TrainerFlags,
+    campaign: CampaignFlags,
+    where: launching.ClusterFlags,
+    detach: launching.Detach = False,
+    dry_run: launching.DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train one XGBoost model on a table."""
+    from raygpu.cli.training_launch import TrainingLaunch
+
+    _carry_out(TrainingLaunch(model.trainer(), campaign, where), detach, dry_run, as_json)
+
+
+@with_groups
+def sweep(
+    model: TrainerFlags,
+    search: SearchFlags,
+    campaign: CampaignFlags,
+    where: launching.ClusterFlags,
+    no_prune: Annotated[bool, Option("--no-prune", help="Train every trial to its end.")] = False,
+    detach: launching.Detach = False,
+    dry_run: launching.DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the best XGBoost model on a table. A --param or --rounds is held fixed."""
+    from raygpu.cli.training_launch import TrainingLaunch
+
+    launch = TrainingLaunch(model.trainer(), campaign, where, search, prune=not no_prune)
+    _carry_out(launch, detach, dry_run, as_json)
+
+
+@with_groups
+def plan(
+    model: TrainerFlags, search: SearchFlags, where: launching.ClusterFlags, as_json: AsJson = False
+) -> None:
+    """Show the memory a sweep needs, its workers per trial and its trials at once."""
+    from raygpu.clusters.target import Target
+    from raygpu.train.training import DEFAULT_TRIALS, Campaign
+    from raygpu.train.xgboost.planning import make_plan
+    from raygpu.tune.sweeping import checked_space
+
+    trainer = model.trainer()
+    campaign = Campaign(search.trials, search.concurrent)
+    space = checked_space(trainer, search.ranges(trainer))
+    options = where.options(trainer.workers or 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        found = make_plan(
+            trainer,
+            Target.resolve(options.cluster_name()).plan(options.resources()).nodes,
+            Path(scratch),
+            trials=campaign.trials or DEFAULT_TRIALS,
+            concurrent=campaign.concurrent,
+            workers=trainer.workers,
+            searched={name: dimension.extremes() for name, dimension in space.items()},
+            gpus=options.gpus,
+        )
+    warnings = [f"Warning: {warning}" for warning in found.data.warnings]
+    report(as_json, found.to_json(), "\n".join([f"Plan for {found.summary()}", *warnings]))
+
+
+def _carry_out(launch: "TrainingLaunch", detach: bool, dry_run: bool, as_json: bool) -> None:
+    if dry_run:
+        launching.report_dry_run(as_json, launch.describe())
+    elif detach:
+        launching.report_detached(as_json, launch.detach())
+    else:
+        with stdout_reserved(as_json):
+            found = launch.wait()
+        report(as_json, found.to_json() | {"run_id": launch.run_id}, launch.closing_text(found))
+        if launch.register and not found.best.registered_model:
+            raise Exit(1)

@@ -1,0 +1,93 @@
+"""A launch that does nothing but one fit or sweep."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raygpu.cli.launching import ClusterFlags
+from raygpu.cli.trainer_flags import CampaignFlags, SearchFlags
+from raygpu.launch.records import RunFolder
+from raygpu.launch.run import Run
+from raygpu.launch.submission import Identity, Submission
+from raygpu.tracking.store import Store
+from raygpu.train import XGBoost
+from raygpu.train.ledger import Ledger
+from raygpu.train.results import SweepResult
+from raygpu.train.training import Campaign, NoSearch, train
+from raygpu.tune.sweeping import checked_space, make_search, train_aloud
+
+_TRAINING_TAG = "training"
+
+
+class TrainingLaunch:
+    def __init__(
+        self,
+        trainer: XGBoost,
+        flags: CampaignFlags,
+        where: ClusterFlags,
+        search: SearchFlags | None = None,
+        prune: bool = True,
+    ) -> None:
+        self.register = flags.register
+        self._is_sweep = search is not None
+        self._trainer = trainer
+        self._prune = prune
+        self._space = search and search.ranges(trainer)
+        if search:
+            checked_space(trainer, self._space)
+        ledger = Ledger.find(_training_id(flags.resume)) if flags.resume else None
+        self._campaign = Campaign(
+            trials=search.trials if search else 1,
+            concurrent=search.concurrent if search else None,
+            time_budget=flags.time_budget,
+            register=flags.register,
+            resume=ledger.id if ledger else None,
+            is_whole_launch=True,
+        )
+        workers = trainer.workers or (ledger.header().workers if ledger else 1)
+        self._options = where.options(workers * (self._campaign.concurrent or 1))
+        self._identity = Identity(
+            name=f"{'sweep' if search else 'train'} {Path(trainer.data.data).name}",
+            mlflow_run_id=_mlflow_run_id(ledger) if ledger else None,
+            tags={_TRAINING_TAG: ledger.id} if ledger else {},
+        )
+        self.run_id = self._identity.id
+
+    def describe(self) -> dict[str, Any]:
+        return self._submission(aloud=False).describe()
+
+    def detach(self) -> Run[SweepResult]:
+        """With nobody here to print the closing table, the run prints it to its log."""
+        return self._submission(aloud=True).detach()
+
+    def wait(self) -> SweepResult:
+        found: SweepResult = self._submission(aloud=False).wait()
+        return found
+
+    def closing_text(self, found: SweepResult) -> str:
+        lines = [found.table(), ""] if self._is_sweep else []
+        return "\n".join([*lines, found.best.summary(), f"MLflow: {Store.current().public_uri}"])
+
+    def _submission(self, aloud: bool) -> Submission:
+        search = {"space": self._space, "prune": self._prune} if self._is_sweep else None
+        arguments = (self._trainer, search, self._campaign, aloud)
+        return Submission(_on_cluster, arguments, {}, "once", self._options, self._identity)
+
+
+def _on_cluster(
+    trainer: XGBoost, search: Mapping[str, Any] | None, campaign: Campaign, aloud: bool
+) -> SweepResult:
+    run = train_aloud if aloud else train
+    return run(trainer, make_search(trainer, **search) if search else NoSearch(), campaign)
+
+
+def _training_id(given: str) -> str:
+    """The id of a run that resumed a training stands for that training."""
+    folder = RunFolder(given)
+    return folder.read().tags.get(_TRAINING_TAG, given) if folder.exists() else given
+
+
+def _mlflow_run_id(ledger: Ledger) -> str | None:
+    first_run = RunFolder(ledger.id)
+    recorded = Run(ledger.id).record().mlflow_run_id if first_run.exists() else None
+    return ledger.header().mlflow_run_id or recorded

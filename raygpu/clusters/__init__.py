@@ -1,0 +1,1 @@
+"""Clusters by name: configs, records, and running the entry point on one."""

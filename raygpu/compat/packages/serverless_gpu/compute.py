@@ -1,0 +1,3 @@
+from raygpu import GPUType
+
+__all__ = ["GPUType"]

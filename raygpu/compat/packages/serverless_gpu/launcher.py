@@ -1,0 +1,3 @@
+from raygpu import distributed
+
+__all__ = ["distributed"]

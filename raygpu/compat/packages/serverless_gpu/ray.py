@@ -1,0 +1,3 @@
+from raygpu import ray_launch
+
+__all__ = ["ray_launch"]

@@ -1,0 +1,1 @@
+from raygpu.runtime import *  # noqa: F403

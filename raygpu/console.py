@@ -1,0 +1,107 @@
+"""Showing a run's output and progress to the person who is watching."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+from raygpu import settings
+from raygpu.wire import events
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+class Display:
+    """Prints lines as they come, under a progress bar when standard error is a terminal."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._close_bar()
+
+    def show(self, event: events.Event) -> None:
+        if isinstance(event, events.Line):
+            self._print(event)
+        elif isinstance(event, events.Progress) and sys.stderr.isatty():
+            self._advance(event)
+
+    def _print(self, line: events.Line) -> None:
+        stream = sys.stdout if line.stream == "out" else sys.stderr
+        if self._bar and stream.isatty():
+            self._bar.console.out(str(line), highlight=False)
+        else:
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            print(str(line).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+
+    def _advance(self, progress: events.Progress) -> None:
+        if progress.done >= progress.total:
+            self._close_bar()
+            return
+        self._bar = self._bar or _start_bar()
+        self._bar.update(
+            self._bar.task_ids[0],
+            description=progress.text,
+            completed=progress.done,
+            total=progress.total,
+        )
+
+    def _close_bar(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+class Messenger(Display):
+    """For library code that may be running on a cluster: there, the caller does the showing."""
+
+    def show(self, event: events.Event) -> None:
+        if settings.run_id():
+            sys.stderr.write(f"{events.MARK}{events.encode(event)}\n")
+            sys.stderr.flush()
+        else:
+            super().show(event)
+
+    def say(self, text: str) -> None:
+        for line in text.splitlines():
+            self.show(events.note(line))
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned columns of plain text, which read the same in a terminal, a log and a notebook."""
+    lines = [[" ".join(str(cell).splitlines()) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _start_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    bar = Progress(
+        SpinnerColumn(),
+        BarColumn(bar_width=24),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bar.add_task("")
+    bar.start()
+    return bar

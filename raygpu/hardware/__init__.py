@@ -1,0 +1,1 @@
+"""GPU types, what this machine has, and what a launch asks for."""

@@ -1,0 +1,1 @@
+"""Launching a function, and following its run."""

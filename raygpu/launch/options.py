@@ -1,0 +1,136 @@
+"""The keywords of the decorators."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NoReturn, Self, TypedDict
+
+from raygpu import settings
+from raygpu.errors import InvalidOption, suggest
+from raygpu.hardware.catalog import GPUType, name_words
+from raygpu.hardware.resources import Resources
+
+_LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+
+
+class Keywords(TypedDict, total=False):
+    remote: bool
+    cluster: str | os.PathLike[str] | None
+    simulate: bool | None
+    nodes: int | None
+    cpus_per_gpu: int | None
+    labels: Mapping[str, str] | None
+    env: Mapping[str, str] | None
+    working_dir: str | os.PathLike[str] | None
+    timeout: float | None
+    track: bool
+
+
+class AllKeywords(Keywords, total=False):
+    gpus: int
+    gpu_type: str | GPUType | None
+
+
+@dataclass(frozen=True)
+class Options:
+    gpus: int = 1
+    gpu_type: str | None = None
+    remote: bool = False
+    cluster: str | os.PathLike[str] | None = None
+    simulate: bool | None = None
+    nodes: int | None = None
+    cpus_per_gpu: int | None = None
+    labels: Mapping[str, str] | None = None
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    working_dir: str | os.PathLike[str] | None = None
+    timeout: float | None = None
+    track: bool = True
+
+    def __post_init__(self) -> None:
+        self._check_shape()
+        self._check_labels()
+        self._check_env()
+        for name in ("remote", "simulate", "track"):
+            if getattr(self, name) not in (True, False, None):
+                self._refuse(name, "True or False")
+        for name in ("cluster", "working_dir"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                self._refuse(name, "a string or a path")
+        if self.timeout is not None and not (_is_a(self.timeout, int, float) and self.timeout > 0):
+            self._refuse("timeout", "a number of seconds above 0, or None")
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        names = [option.name for option in fields(self)]
+        for name in changes.keys() - set(names):
+            raise InvalidOption(
+                f"{name!r} is not an option.{suggest(name, names)} "
+                f"The options are: {', '.join(names)}."
+            )
+        return replace(self, **changes)
+
+    def resources(self) -> Resources:
+        return Resources(
+            gpus=self.gpus,
+            gpu_type=str(self.gpu_type) if self.gpu_type and self.gpus else None,
+            nodes=self.nodes,
+            cpus_per_gpu=self.cpus_per_gpu,
+            labels=dict(self.labels or {}),
+            simulate=settings.simulate_by_default() if self.simulate is None else self.simulate,
+        )
+
+    def cluster_name(self) -> str | None:
+        return os.fspath(self.cluster) if self.cluster else settings.default_cluster()
+
+    def folder(self) -> Path:
+        folder = Path(self.working_dir or ".").expanduser().absolute()
+        if not folder.is_dir():
+            self._refuse("working_dir", "a folder that exists")
+        return folder
+
+    def _check_shape(self) -> None:
+        if not _is_a(self.gpus, int) or self.gpus < 0:
+            self._refuse("gpus", "a whole number, 0 or more")
+        for name in ("nodes", "cpus_per_gpu"):
+            value = getattr(self, name)
+            if value is not None and (not _is_a(value, int) or value < 1):
+                self._refuse(name, "a whole number, 1 or more")
+        if self.gpus and (self.nodes or 1) > self.gpus:
+            self._refuse("nodes", f"no more than gpus, which is {self.gpus}")
+        gpu_type = self.gpu_type
+        if gpu_type is not None and not (isinstance(gpu_type, str) and name_words(gpu_type)):
+            self._refuse("gpu_type", 'a name such as "A10", or None for any')
+
+    def _check_labels(self) -> None:
+        labels = {} if self.labels is None else self.labels
+        if not isinstance(labels, Mapping) or not all(
+            isinstance(value, str)
+            and re.fullmatch(rf"([a-z0-9.-]+/)?{_LABEL_WORD}={_LABEL_WORD}", f"{key}={value}")
+            for key, value in labels.items()
+        ):
+            self._refuse("labels", "a dict of strings made of letters, digits, '-', '_' and '.'")
+
+    def _check_env(self) -> None:
+        # These messages never show a value, which may be a secret.
+        if not isinstance(self.env, Mapping | None):
+            raise InvalidOption('env must be a dict, such as {"NAME": "value"}.')
+        for name, value in (self.env or {}).items():
+            if not isinstance(name, str) or not re.fullmatch(r"[^=\0]+", name):
+                raise InvalidOption(
+                    "A key of env is not a variable's name: it is empty or has '='."
+                )
+            if not isinstance(value, str) or "\0" in value:
+                raise InvalidOption(f"env[{name!r}] must be a string. Convert it with str().")
+            if name == "CUDA_VISIBLE_DEVICES":
+                raise InvalidOption(
+                    "env can't set CUDA_VISIBLE_DEVICES, which each process gets from its "
+                    "allotment. Set it in the caller's environment to choose the GPUs."
+                )
+
+    def _refuse(self, name: str, expected: str) -> NoReturn:
+        raise InvalidOption(f"{name} is {getattr(self, name)!r}. It must be {expected}.")
+
+
+def _is_a(value: object, *types: type) -> bool:
+    return isinstance(value, types) and not isinstance(value, bool)

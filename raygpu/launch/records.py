@@ -1,0 +1,97 @@
+"""A run is a folder of files."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from raygpu import settings
+from raygpu.storage import files
+from raygpu.wire import events
+from raygpu.wire.outcome import Outcome
+
+FORMAT = 1
+
+Status = Literal["pending", "running", "succeeded", "failed", "cancelled", "lost"]
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    name: str
+    request: dict[str, Any]
+    tags: dict[str, str]
+    status: Status = "pending"
+    created: float = field(default_factory=time.time)
+    started: float | None = None
+    ended: float | None = None
+    error: str | None = None
+    tracking_uri: str | None = None
+    mlflow_run_id: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("pending", "running")
+
+
+class RunFolder:
+    def __init__(self, run_id: str) -> None:
+        self.id = run_id
+        self.path = runs_folder() / run_id
+        self.log = self.path / "log.jsonl"
+        self.outcome = self.path / "outcome"
+        self.lock = self.path / "lock"  # held for as long as the supervisor lives
+        self.cancel_request = self.path / "cancel"
+        self.scratch = self.path / "scratch"
+        self.supervisor_log = self.path / "supervisor.log"
+        self._record = self.path / "run.json"
+
+    def exists(self) -> bool:
+        return files.is_plain_name(self.id) and self._record.is_file()
+
+    def read(self) -> Record:
+        return Record(**files.read_document(self._record, FORMAT))
+
+    def write(self, record: Record) -> None:
+        files.write_document(self._record, FORMAT, asdict(record))
+
+    def update(self, **changes: Any) -> None:
+        self.write(replace(self.read(), **changes))
+
+    def read_outcome(self, *, with_pickles: bool = True) -> Outcome | None:
+        if not self.outcome.exists():
+            return None
+        with self.outcome.open("rb") as file:
+            return Outcome.read(file, with_pickles=with_pickles)
+
+    def append(self, event: events.Event) -> None:
+        with self.log.open("a") as log:
+            log.write(events.encode(event) + "\n")
+
+    def log_text(self) -> str:
+        kept = (
+            e for e in LogReader(self.log).new() if isinstance(e, events.Line | events.Traceback)
+        )
+        return "".join(f"{event}\n" for event in kept)
+
+
+class LogReader:
+    """Reads a log that is still being written."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._position = 0
+
+    def new(self) -> Iterator[events.Event]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as log:
+            log.seek(self._position)
+            while (line := log.readline()).endswith(b"\n"):
+                self._position += len(line)
+                yield events.decode(line.decode())
+
+
+def runs_folder() -> Path:
+    return settings.home() / "runs"

@@ -1,0 +1,112 @@
+"""A run, as any process sees it."""
+
+import contextlib
+import math
+from typing import Any, Generic, TypeVar, cast
+
+from raygpu.console import Display
+from raygpu.errors import FormatError, RunNotFound, RunTimeout, suggest
+from raygpu.launch.records import LogReader, Record, RunFolder, Status, runs_folder
+from raygpu.processes import wait_until
+from raygpu.storage import locks
+
+CANCEL_SECONDS = 120
+
+T = TypeVar("T")
+
+
+class Run(Generic[T]):
+    """One launch. All of its state is on disk, so `get_run` rebuilds it in any process."""
+
+    def __init__(self, run_id: str) -> None:
+        self.id = run_id
+        self._folder = RunFolder(run_id)
+
+    def __repr__(self) -> str:
+        return f"<raygpu.Run {self.id}>"
+
+    def status(self) -> Status:
+        """One of pending, running, succeeded, failed, cancelled and lost."""
+        return self.record().status
+
+    def record(self) -> Record:
+        """What was asked for, when, and how it went."""
+        # The lock first: a supervisor writes the last status before it lets go.
+        supervised = locks.is_held(self._folder.lock)
+        record = self._folder.read()
+        if supervised or record.has_ended:
+            return record
+        from raygpu.launch.ending import recover
+
+        recover(self._folder)
+        return self._folder.read()
+
+    def logs(self) -> str:
+        """Everything the run has printed so far."""
+        return self._folder.log_text()
+
+    def follow(self) -> None:
+        """Print the run's output, from its start until it ends."""
+        reader = LogReader(self._folder.log)
+        with Display() as display:
+
+            def show_until_over() -> bool:
+                is_over = self._is_over()
+                for event in reader.new():
+                    display.show(event)
+                return is_over
+
+            wait_until(show_until_over, math.inf)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the function's value, or raise its exception. A timeout leaves it running."""
+        if not wait_until(self._is_over, math.inf if timeout is None else timeout):
+            raise RunTimeout(
+                f"Run {self.id} is still {self.status()} after {timeout:g} s. "
+                "Wait again with result(), or stop it with cancel()."
+            )
+        outcome = self._folder.read_outcome()
+        if outcome is None:
+            raise FormatError(f"{self._folder.outcome} is missing, so the run's result is gone.")
+        if outcome.failure:
+            error, rank = outcome.exception(), outcome.failure.rank
+            where = "" if rank is None else f" on rank {rank}"
+            error.add_note(f"Raised{where} in run {self.id}.")
+            raise error
+        values = outcome.values()
+        return cast("T", values if self.record().request["mode"] == "per_gpu" else values[0])
+
+    def cancel(self) -> None:
+        """Stop the run and wait until its GPUs are free. Does nothing if it has ended."""
+        if self._is_over():
+            return
+        self._folder.cancel_request.touch()
+        if not wait_until(self._is_over, CANCEL_SECONDS):
+            raise RunTimeout(
+                f"Run {self.id} has not stopped {CANCEL_SECONDS} s after it was told to. "
+                f"See {self._folder.supervisor_log}."
+            )
+
+    def _is_over(self) -> bool:
+        return not locks.is_held(self._folder.lock) and self.record().has_ended
+
+
+def get_run(run_id: str) -> Run[Any]:
+    """The run with this id, whichever process started it."""
+    if not RunFolder(run_id).exists():
+        raise RunNotFound(
+            f"There is no run {run_id!r} in {runs_folder()}.{suggest(run_id, _ids())} "
+            "`raygpu runs` lists them."
+        )
+    return Run(run_id)
+
+
+def list_runs() -> list[Run[Any]]:
+    """Every run, newest first."""
+    return [Run(run_id) for run_id in sorted(_ids(), reverse=True)]
+
+
+def _ids() -> list[str]:
+    with contextlib.suppress(FileNotFoundError):
+        return [path.name for path in runs_folder().iterdir() if RunFolder(path.name).exists()]
+    return []

@@ -1,0 +1,55 @@
+"""A launch's MLflow run, as its supervisor sees it. A failure here is only ever a warning."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+from raygpu.launch.records import RunFolder
+from raygpu.tracking.store import Store
+from raygpu.tracking.tracker import Tracker, TrackingFailed
+from raygpu.wire import events
+
+CLOSE_SECONDS = 60
+
+
+class RunTracking:
+    def __init__(self, tracker: Tracker, store: Store, folder: RunFolder) -> None:
+        self._tracker = tracker
+        self._store = store
+        self._folder = folder
+        name = "raygpu.tracking.launch_recorder:LaunchRecorder"
+        self._recorder = tracker.host(name, store, folder.id)
+        self._opening: Future[tuple[str, str]] | None = None
+
+    def begin_opening(self, continuing: str | None) -> None:
+        record = self._folder.read()
+        self._opening = self._recorder.send("open", record.name, record.request, continuing)
+
+    def has_answered(self) -> bool:
+        return self._opening is None or self._opening.done()
+
+    def variables(self) -> dict[str, str]:
+        """What points the function's MLflow at the run."""
+        assert self._opening is not None
+        variables = self._store.variables() | self._tracker.variables()
+        try:
+            run_id, experiment_id = self._opening.result(0)
+        except (TrackingFailed, TimeoutError) as error:
+            self._warn("this run is not tracked", error)
+            return variables
+        self._folder.update(tracking_uri=self._store.public_uri, mlflow_run_id=run_id)
+        return variables | {"MLFLOW_RUN_ID": run_id, "MLFLOW_EXPERIMENT_ID": experiment_id}
+
+    def log_usage(self, readings: Mapping[str, float]) -> None:
+        self._recorder.send("log_usage", readings)
+
+    def close(self, status: str, timeout: float = CLOSE_SECONDS) -> None:
+        run_id = self._folder.read().mlflow_run_id
+        try:
+            self._recorder.ask("close", run_id, status, self._folder.log_text(), timeout=timeout)
+        except TrackingFailed as error:
+            self._warn("its run there may still show as running", error)
+
+    def _warn(self, consequence: str, error: Exception) -> None:
+        cause = str(error) or "no answer"
+        text = f"Warning: MLflow at {self._store.public_uri} failed, so {consequence}: {cause}"
+        self._folder.append(events.note(text))

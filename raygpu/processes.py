@@ -1,0 +1,94 @@
+"""Starting raygpu's helper processes, and telling them from every other process."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """A process id with its start time, so that a reused id is never taken for the process."""
+
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        return cls(pid, _started(psutil.Process(pid)))
+
+    def find(self) -> psutil.Process | None:
+        """The process, if it is still alive."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            if abs(_started(process) - self.started) < 1.5 and _is_alive(process):
+                return process
+        return None
+
+
+def start_module(
+    module: str, *args: str, env: Mapping[str, str] | None = None, **popen: Any
+) -> "subprocess.Popen[bytes]":
+    """Run one of raygpu's modules in a session of its own, out of reach of the terminal."""
+    env = dict(os.environ if env is None else env)
+    source = Path(__file__).parent.parent
+    search_path = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if source.name not in ("site-packages", "dist-packages") and str(source) not in search_path:
+        env["PYTHONPATH"] = os.pathsep.join([*search_path, str(source)])
+    # -P: a file in the user's folder named like one of our imports must not replace it.
+    command = [sys.executable, "-P", "-m", module, *args]
+    return subprocess.Popen(command, env=env, start_new_session=True, **popen)
+
+
+def wait_until(condition: Callable[[], object], timeout: float) -> bool:
+    """Poll until the condition holds. False if the time ran out first."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
+
+
+def marked(variable: str, value: str) -> list[psutil.Process]:
+    """The processes that inherited a variable which we set in their ancestor's environment."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(variable) == value:
+                found.append(process)
+    return found
+
+
+def kill_all(find: Callable[[], Iterable[psutil.Process]], timeout: float = 10) -> bool:
+    """Kill what `find` returns until nothing is left, since a process can start another."""
+
+    def none_left() -> bool:
+        alive = [process for process in find() if _is_alive(process)]
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        return not alive
+
+    return wait_until(none_left, timeout)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _started(process: psutil.Process) -> float:
+    # Counted from boot, because the time of day moves whenever the clock is set.
+    return process.create_time() - psutil.boot_time()

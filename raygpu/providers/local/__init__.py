@@ -1,0 +1,1 @@
+"""A Ray cluster on this machine, with real or simulated GPUs."""

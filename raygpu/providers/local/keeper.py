@@ -1,0 +1,113 @@
+"""The parent of every process of a local cluster. It ends them all when its owner dies."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from raygpu import processes
+from raygpu.hardware import host
+from raygpu.hardware.nodes import Node
+from raygpu.processes import ProcessId
+from raygpu.providers.local.state import ClusterFiles, State
+
+_PR_SET_CHILD_SUBREAPER = 36
+_OWNER_POLL_SECONDS = 0.2
+_OBJECT_STORE_SHARE = 0.3
+_SMALLEST_OBJECT_STORE = 80 * 2**20
+
+
+def main(folder: Path) -> None:
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    _adopt_orphans()
+    paths = ClusterFiles(folder)
+    state = replace(paths.read(), keeper=asdict(ProcessId.of(os.getpid())))
+    paths.write(state)
+    # In a thread, so that a cluster which is still starting can be stopped. It never returns:
+    # the kernel kills Ray's processes when the thread that started them ends.
+    threading.Thread(target=_start, args=(paths, state, stop), daemon=True).start()
+
+    owner = ProcessId(**state.owner)
+    while not stop.wait(_OWNER_POLL_SECONDS) and owner.find():
+        _reap()
+    processes.kill_all(lambda: psutil.Process().children(recursive=True))
+    _reap()
+    shutil.rmtree(state.temp_dir, ignore_errors=True)
+    if not owner.find():
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _start(paths: ClusterFiles, state: State, stop: threading.Event) -> None:
+    try:
+        address = None
+        for local in state.nodes:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(local["devices"])
+            address = _start_node(Node(**local["node"]), address, state)
+        paths.write(replace(state, address=address))
+    except BaseException:
+        traceback.print_exc()
+        stop.set()
+    threading.Event().wait()
+
+
+def _start_node(node: Node, head_address: str | None, state: State) -> str:
+    from raygpu import ray_internals
+
+    return ray_internals.start_node(
+        head_address=head_address,
+        temp_dir=state.temp_dir,
+        cpus=int(node.cpus),
+        gpus=node.gpus,
+        memory=node.memory,
+        object_store_memory=_object_store_size(node, len(state.nodes)),
+        resources=node.ray_resources(),
+        labels=node.ray_labels(),
+        system_config=_system_config(),
+    )
+
+
+def _system_config() -> dict[str, Any]:
+    return {
+        # Each call brings an environment of its own, which no worker started earlier would have.
+        "enable_worker_prestart": False,
+        "prestart_worker_first_driver": False,
+        "num_workers_soft_limit": host.usable_cores(),
+        "worker_niceness": 0,
+        "enable_metrics_collection": False,
+        # Nothing reads these without a dashboard.
+        "task_events_report_interval_ms": 0,
+    }
+
+
+def _object_store_size(node: Node, nodes: int) -> int:
+    size = node.memory * _OBJECT_STORE_SHARE
+    with contextlib.suppress(OSError):
+        size = min(size, 0.9 * shutil.disk_usage("/dev/shm").free / nodes)
+    return max(int(size), _SMALLEST_OBJECT_STORE)
+
+
+def _adopt_orphans() -> None:
+    """Make a process whose parent dies our child, so that no daemon escapes."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,74 @@
+"""Noticing when the function asks Ray for more than the cluster has. Ray would wait for ever."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import ray
+
+from raygpu import ray_internals
+from raygpu.errors import NotEnoughGPUs
+
+# Long enough for code that tries a request and withdraws it.
+PATIENCE_SECONDS = 4
+_CHECK_SECONDS = 1
+
+Shape = Mapping[str, float]
+
+
+class DemandWatch:
+    def __init__(self) -> None:
+        self._checked_at = time.monotonic()
+        self._unmet_since: float | None = None
+
+    def check(self) -> None:
+        """Raise NotEnoughGPUs once a request that can never be met has stood for a while."""
+        now = time.monotonic()
+        if now - self._checked_at < _CHECK_SECONDS:
+            return
+        self._checked_at = now
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        unmet = next((request for request in _requests() if not could_fit(request, nodes)), None)
+        self._unmet_since = (self._unmet_since or now) if unmet else None
+        if unmet and self._unmet_since and now - self._unmet_since >= PATIENCE_SECONDS:
+            asked = {name for bundle in unmet for name in bundle}
+            has = [{name: node.get(name, 0) for name in sorted(asked)} for node in nodes]
+            raise NotEnoughGPUs(
+                f"the function asked Ray for {_describe(unmet)}; the cluster's nodes are "
+                f"{_describe(has)}.\nAsk for less inside the function, or launch it with more."
+            )
+
+
+def could_fit(bundles: Sequence[Shape], nodes: Sequence[Shape]) -> bool:
+    """False only where it is certain that the bundles don't fit on the idle nodes."""
+    for bundle in bundles:
+        copies = sum(other == bundle for other in bundles)
+        if sum(_room(bundle, node) for node in nodes) < copies:
+            return False
+    return all(
+        sum(bundle.get(name, 0) for bundle in bundles) <= sum(n.get(name, 0) for n in nodes) + 1e-6
+        for name in {name for bundle in bundles for name in bundle}
+    )
+
+
+def _room(bundle: Shape, node: Shape) -> float:
+    """How many such bundles the node holds."""
+    fits = [node.get(name, 0) / amount for name, amount in bundle.items() if amount]
+    return int(min(fits) + 1e-6) if fits else float("inf")
+
+
+def _requests() -> list[Sequence[Shape]]:
+    requests: list[Sequence[Shape]] = list(ray_internals.waiting_groups())
+    # A name with "_group_" is a share of a placement group, which is judged as a whole.
+    singles = [
+        [shape]
+        for shape in ray_internals.waiting_requests()
+        if not any("_group_" in name for name in shape)
+    ]
+    # Ray doesn't say whose these are, so they are ours for certain only when we are alone.
+    return requests + singles if singles and ray_internals.live_jobs() == 1 else requests
+
+
+def _describe(shapes: Sequence[Shape]) -> str:
+    texts = (", ".join(f"{v:g} {k}" for k, v in sorted(shape.items())) for shape in shapes)
+    return " and ".join(f"{count} x ({text})" for text, count in Counter(texts).items())

@@ -1,0 +1,149 @@
+"""Running a call on a Ray cluster until it has an outcome."""
+
+import logging
+import math
+import os
+import re
+import time
+from dataclasses import replace
+
+import ray
+
+from raygpu.errors import RunLost, RunTimeout
+from raygpu.hardware.detection import GPU, visible_gpus
+from raygpu.processes import wait_until
+from raygpu.remote.actor import Report
+from raygpu.remote.demand import DemandWatch
+from raygpu.remote.environment import WorkerEnvironment
+from raygpu.remote.output import Relay
+from raygpu.remote.ranks import Member, start_members
+from raygpu.remote.usage import UsageSampler
+from raygpu.wire import events
+from raygpu.wire.call import Call
+from raygpu.wire.outcome import Outcome
+
+_POLL_SECONDS = 0.5
+_EXIT_SECONDS = 30
+_EXIT_AFTER_FAILURE_SECONDS = 3
+# How long the other ranks get to report, after an error of a rank's own and after an echo.
+_GRACE_SECONDS = 0.5
+_ECHO_GRACE_SECONDS = 5
+# What a rank raises in a collective when the trouble is at another rank.
+_ECHO = re.compile(
+    r"connection (closed|reset) by peer|DistNetworkError|ncclRemoteError|remote process exit"
+    r"|NCCL communicator was aborted|broken pipe",
+    re.IGNORECASE,
+)
+
+
+def execute(call: Call, environment: WorkerEnvironment, relay: Relay) -> Outcome:
+    # The function's subprocesses must find this cluster, and no other on the machine.
+    variables = {"RAY_ADDRESS": os.environ["RAY_ADDRESS"], **environment.variables}
+    runtime_env = replace(environment, variables=variables).runtime_env()
+    ray.init(runtime_env=runtime_env, logging_level=logging.WARNING, log_to_driver=True)
+    members = start_members(call, relay)
+    relay.emit(events.Started())
+    with UsageSampler(relay, _real_gpus(members)):
+        return _Execution(call, members, relay).outcome()
+
+
+def _real_gpus(members: list[Member]) -> list[GPU]:
+    """Simulated GPUs have no readings, and none are made up."""
+    devices = {device for member in members for device in member.real_devices}
+    return [gpu for gpu in visible_gpus() if gpu.id in devices] if devices else []
+
+
+class _Execution:
+    def __init__(self, call: Call, members: list[Member], relay: Relay) -> None:
+        self._call = call
+        self._members = members
+        self._relay = relay
+        payload = ray.put(call.payload)
+        self._running = {m.actor.run.remote(payload, m.variables): m for m in members}
+        self._reports: dict[int | None, Report] = {}
+
+    def outcome(self) -> Outcome:
+        try:
+            self._wait_for_end_or_failure()
+            self._wait_for_first_cause()
+        finally:
+            self._let_members_exit()
+        if failures := self._failures():
+            return self._explained(failures[0].outcome)
+        values = [self._reports[member.rank].outcome.pickles[0] for member in self._members]
+        return Outcome("succeeded", pickles=values)
+
+    def _wait_for_end_or_failure(self) -> None:
+        deadline = time.monotonic() + (self._call.timeout or math.inf)
+        demand = DemandWatch()
+        while self._running and not self._failures():
+            if (left := deadline - time.monotonic()) <= 0:
+                raise RunTimeout(
+                    f"{self._call.name} was stopped at its timeout of {self._call.timeout:g} s. "
+                    "Raise timeout, or leave it out."
+                )
+            if not self._collect(min(left, _POLL_SECONDS)):
+                demand.check()
+
+    def _wait_for_first_cause(self) -> None:
+        """The first error to arrive may be only another rank's error, seen through a collective."""
+        began = time.monotonic()
+        while self._running:
+            grace = _ECHO_GRACE_SECONDS if _is_echo(self._failures()[0]) else _GRACE_SECONDS
+            if (left := began + grace - time.monotonic()) <= 0:
+                return
+            self._collect(left)
+
+    def _collect(self, timeout: float) -> bool:
+        finished, _ = ray.wait(list(self._running), timeout=timeout)
+        for reference in finished:
+            rank = self._running.pop(reference).rank
+            try:
+                self._reports[rank] = ray.get(reference)
+            except ray.exceptions.RayError as error:
+                lost = Outcome.raised(RunLost(_cause_of_death(error)), "lost", rank)
+                self._reports[rank] = Report(lost, time.time())
+        return bool(finished)
+
+    def _failures(self) -> list[Report]:
+        """The likeliest cause first."""
+        failures = [report for report in self._reports.values() if report.outcome.failure]
+        return sorted(failures, key=lambda report: (_is_echo(report), report.ended_at))
+
+    def _let_members_exit(self) -> None:
+        """Wait for exit handlers, and for the last output, which travels apart from results."""
+        ended = {rank for rank, report in self._reports.items() if report.outcome.status != "lost"}
+        for member in self._members:
+            if member.rank in ended:
+                member.actor.leave.remote()
+            else:
+                ray.kill(member.actor)
+        began, clean = time.monotonic(), len(ended) == len(self._members)
+        patience = _EXIT_SECONDS if clean and not self._failures() else _EXIT_AFTER_FAILURE_SECONDS
+        wait_until(lambda: all(map(self._relay.has_ended, ended)), patience)
+        # No mark comes from a killed process, or from the function's own actors.
+        quiet = 0.05 if clean else 0.5
+        wait_until(lambda: min(time.monotonic() - began, self._relay.quiet_seconds()) > quiet, 2)
+
+    def _explained(self, outcome: Outcome) -> Outcome:
+        if outcome.status != "lost" or outcome.failure is None:
+            return outcome
+        rank = outcome.failure.rank
+        who = f"The process of {self._call.name}" if rank is None else f"Rank {rank}"
+        error = RunLost(
+            f"{who} died without raising an exception. {outcome.failure.message}\n"
+            f"The last output was:\n{self._relay.tail() or '(none)'}"
+        )
+        return Outcome.raised(error, "lost", rank)
+
+
+def _is_echo(report: Report) -> bool:
+    return report.outcome.status == "failed" and bool(_ECHO.search(str(report.outcome.failure)))
+
+
+def _cause_of_death(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "Ray killed it because the node ran out of memory."
+    if isinstance(error, ray.exceptions.RayActorError):
+        return "It crashed, was killed (perhaps for want of memory), or its node went away."
+    return str(error)

@@ -1,0 +1,32 @@
+"""Calling the user's function, and turning whatever happens into an outcome."""
+
+import inspect
+import pickle
+import sys
+
+from raygpu.wire.outcome import Outcome
+
+
+def invoke(payload: bytes, rank: int | None = None) -> Outcome:
+    try:
+        function, args, kwargs = pickle.loads(payload)
+        value = function(*args, **kwargs)
+        if inspect.iscoroutine(value):
+            import asyncio
+
+            value = asyncio.run(value)
+        return Outcome.returned(value)
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return Outcome.returned(None)
+        return Outcome.raised(_as_itself(error), rank=rank)
+
+
+def _as_itself(error: BaseException) -> BaseException:
+    """An error from one of the function's own Ray tasks, without Ray's wrapper class."""
+    ray = sys.modules.get("ray")
+    if ray is None or not isinstance(error, ray.exceptions.RayTaskError):
+        return error
+    cause: BaseException = error.cause
+    cause.add_note(f"It came from a Ray task:\n{error}")
+    return cause.with_traceback(error.__traceback__)

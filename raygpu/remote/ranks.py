@@ -1,0 +1,136 @@
+"""Starting a call's actors, and the variables that tell each one where it stands."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raygpu import settings
+from raygpu.errors import ClusterError, NotEnoughGPUs
+from raygpu.hardware.nodes import Node, describe_nodes, live_nodes, node_selector
+from raygpu.remote.actor import Actor, Seat
+from raygpu.remote.output import Relay
+from raygpu.wire import events
+from raygpu.wire.call import Call
+
+BUSY_SECONDS = 600
+_PATIENCE_SECONDS = 3
+_ACTOR_START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Member:
+    rank: int | None  # None for the one actor of `ray_launch`
+    actor: Any
+    variables: dict[str, str]
+
+    @property
+    def real_devices(self) -> list[str]:
+        is_real = self.variables[settings.DEVICE] == "cuda"
+        return self.variables["CUDA_VISIBLE_DEVICES"].split(",") if is_real else []
+
+
+def start_members(call: Call, relay: Relay) -> list[Member]:
+    nodes = live_nodes(ray.nodes())
+    counts = call.resources.place(nodes, "the cluster")
+    eligible = [node for node in nodes if call.resources.capacity(node)] or nodes
+    if call.mode == "per_gpu":
+        return _start_ranks(call, _reserve(call, counts, eligible, relay), counts, nodes)
+    # It holds no GPU and no CPU, so that its own tasks and actors can have them all.
+    node = eligible[0]
+    actor = _start(call, None, node.threads(1), label_selector=node_selector([node]))
+    (seat,) = _seats([actor])
+    devices = ",".join(seat.devices[: call.resources.gpus])
+    variables = {"CUDA_VISIBLE_DEVICES": devices, settings.DEVICE: _device(call, node)}
+    return [Member(None, actor, variables)]
+
+
+def _reserve(call: Call, counts: list[int], nodes: list[Node], relay: Relay) -> PlacementGroup:
+    """All of the GPUs or none, so that two calls can't each hold a part and wait for the rest."""
+    cpus = call.resources.cpus_per_gpu or 0
+    group = ray.util.placement_group(
+        [{"GPU": count} | ({"CPU": count * cpus} if cpus else {}) for count in counts],
+        strategy="STRICT_SPREAD",
+        bundle_label_selector=[node_selector(nodes)] * len(counts),
+    )
+    if not group.wait(_PATIENCE_SECONDS):
+        waiting = f"Waiting up to {BUSY_SECONDS} s for {call.resources}: other work is using them."
+        relay.emit(events.note(waiting))
+        if not group.wait(BUSY_SECONDS):
+            raise NotEnoughGPUs(
+                f"asked for {call.resources}; the cluster has {describe_nodes(nodes)}, but other "
+                f"work held them for {BUSY_SECONDS} s.\nTry later, or ask for fewer."
+            )
+    return group
+
+
+def _start_ranks(
+    call: Call, group: PlacementGroup, counts: list[int], nodes: list[Node]
+) -> list[Member]:
+    node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    hosts = [next(n for n in nodes if n.id == node_ids[index]) for index in range(len(counts))]
+    places = [(index, local) for index, count in enumerate(counts) for local in range(count)]
+    cpus = call.resources.cpus_per_gpu or 0
+    actors = []
+    for rank, (index, _) in enumerate(places):
+        node = hosts[index]
+        share = cpus / node.cpus if cpus and not node.simulated else 1 / node.gpus
+        bundle = PlacementGroupSchedulingStrategy(group, index)
+        options = {"num_gpus": 1, "num_cpus": cpus, "scheduling_strategy": bundle}
+        actors.append(_start(call, rank, node.threads(share), **options))
+
+    seats = _seats(actors)
+    members = []
+    for rank, (index, local) in enumerate(places):
+        neighbours = seats[rank - local : rank - local + counts[index]]
+        variables = _torchrun_variables(rank, index, local, counts, seats[0], call) | {
+            # All of the node's, because users call set_device(LOCAL_RANK).
+            "CUDA_VISIBLE_DEVICES": ",".join(seat.devices[0] for seat in neighbours),
+            settings.DEVICE: _device(call, hosts[index]),
+        }
+        members.append(Member(rank, actors[rank], variables))
+    return members
+
+
+def _torchrun_variables(
+    rank: int, node: int, local_rank: int, counts: list[int], master: Seat, call: Call
+) -> dict[str, str]:
+    variables = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": sum(counts),
+        "LOCAL_WORLD_SIZE": counts[node],
+        "GROUP_RANK": node,
+        "NODE_RANK": node,
+        "GROUP_WORLD_SIZE": len(counts),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": sum(counts),
+        "MASTER_ADDR": master.address,
+        "MASTER_PORT": call.env.get("MASTER_PORT", master.free_port),
+        "TORCHELASTIC_RUN_ID": call.env[settings.RUN_ID],
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _start(call: Call, rank: int | None, threads: int, **options: Any) -> Any:
+    chosen = call.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or str(threads)
+    options = {"num_cpus": 0, "runtime_env": {"env_vars": {"OMP_NUM_THREADS": chosen}}, **options}
+    return ray.remote(Actor).options(**options).remote(rank)
+
+
+def _seats(actors: list[Any]) -> list[Seat]:
+    try:
+        seats: list[Seat] = ray.get([a.seat.remote() for a in actors], timeout=_ACTOR_START_SECONDS)
+    except ray.exceptions.RayError as error:
+        raise ClusterError(f"The function's processes did not start: {error}") from None
+    return seats
+
+
+def _device(call: Call, node: Node) -> str:
+    return "cuda" if call.resources.gpus and not node.simulated else "cpu"

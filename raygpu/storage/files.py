@@ -1,0 +1,69 @@
+"""Writes that happen whole or not at all, and JSON documents with a format version."""
+
+import json
+import os
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raygpu.errors import FormatError
+
+
+def new_id() -> str:
+    """A name for a folder that sorts by time and that no other process will choose."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether the name is one path component, and so can't lead out of its folder."""
+    return re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", name) is not None
+
+
+def private_folder(path: Path) -> Path:
+    """Make a new folder that only this user can enter."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.mkdir(mode=0o700)
+    return path
+
+
+def write_atomically(path: Path, *parts: bytes) -> None:
+    """Readers see the old file or the new one. Only this user can read it."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_document(path: Path, version: int, fields: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format": version, **fields}, indent=1).encode())
+
+
+def read_document(path: Path, version: int) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = json.loads(path.read_bytes())
+        found = int(fields.pop("format"))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FormatError(f"{path} is damaged ({error}). Restore it or remove it.") from error
+    if found > version:
+        raise FormatError(
+            f"{path} has format {found}, and this raygpu reads up to {version}. Upgrade raygpu."
+        )
+    return fields
+
+
+def last_lines(path: Path, count: int = 20) -> str:
+    """The end of a text file that may be large, or missing."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 16384))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-count:])
+    except OSError:
+        return ""

@@ -1,0 +1,36 @@
+"""File locks. The kernel frees one when its last holder exits, so it also shows who is alive.
+
+A lock belongs to the open file, and passes with it to a child process.
+"""
+
+import fcntl
+from pathlib import Path
+from typing import BinaryIO
+
+from raygpu.processes import wait_until
+
+
+def acquire(path: Path, timeout: float = 0) -> BinaryIO | None:
+    """The open file that holds the lock until it is closed. None if another kept it too long."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("ab")
+    if wait_until(lambda: _try_lock(file, fcntl.LOCK_EX), timeout):
+        return file
+    file.close()
+    return None
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def _try_lock(file: BinaryIO, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,63 @@
+"""A simulated cluster that many calls share, apart from any test framework."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from raygpu import settings
+from raygpu.launch.options import Options
+from raygpu.launch.run import list_runs
+from raygpu.tracking.store import embedded_uri
+
+# With these gone, a test can't write to the developer's own MLflow.
+_AMBIENT_MLFLOW = ("TRACKING_URI", "REGISTRY_URI", "RUN_ID", "EXPERIMENT_ID", "EXPERIMENT_NAME")
+
+
+@dataclass(frozen=True)
+class SimulatedCluster:
+    name: str  # give it as `cluster`
+    home: Path  # its RAYGPU_HOME
+    tracking_uri: str  # of the embedded store there
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Send the block's launches here. Those still running at its end are cancelled."""
+        with _isolated(self.home):
+            os.environ[settings.CLUSTER] = self.name
+            earlier = {run.id for run in list_runs()}
+            try:
+                yield
+            finally:
+                os.environ[settings.HOME] = str(self.home)
+                for run in list_runs():
+                    if run.id not in earlier:
+                        run.cancel()
+
+
+@contextlib.contextmanager
+def simulated_cluster(
+    home: Path, *, gpus: int = 8, gpu_type: str | None = None, nodes: int = 1
+) -> Iterator[SimulatedCluster]:
+    """A cluster for the block. With no `gpu_type`, its GPUs stand in for whichever is asked for."""
+    from raygpu.clusters.cluster import Cluster
+    from raygpu.providers import load_provider
+
+    resources = Options(gpus=gpus, gpu_type=gpu_type, nodes=nodes, simulate=True).resources()
+    provider, name = load_provider({"provider": "local"}), f"simulated-{secrets.token_hex(3)}"
+    with contextlib.ExitStack() as stack:
+        with _isolated(home):
+            stack.enter_context(Cluster.started(name, provider, resources))
+            cluster = SimulatedCluster(name, settings.home(), embedded_uri())
+        yield cluster
+
+
+@contextlib.contextmanager
+def _isolated(home: Path) -> Iterator[None]:
+    with mock.patch.dict(os.environ, {settings.HOME: str(home)}):
+        for name in _AMBIENT_MLFLOW:
+            os.environ.pop(f"MLFLOW_{name}", None)
+        yield

@@ -1,0 +1,1 @@
+"""MLflow. Only the tracker process imports it, and no tracking failure stops a run."""

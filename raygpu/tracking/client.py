@@ -1,0 +1,109 @@
+"""The MLflow calls that recorders share. Imported only in the tracker process."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from raygpu.storage import locks
+from raygpu.tracking.store import DEFAULT_EXPERIMENT, Store
+
+PARENT_TAG = "mlflow.parentRunId"
+_MIGRATION_SECONDS = 120
+# MLflow's limits on one request.
+_METRICS_PER_BATCH = 1000
+_PARAMS_PER_BATCH = 100
+_LONGEST_PARAM = 6000
+
+
+class Client:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @functools.cached_property
+    def mlflow(self) -> MlflowClient:
+        # Two first uses of an SQLite store at once would both migrate it.
+        lock = locks.acquire(Path(self.store.home) / "locks" / "mlflow", _MIGRATION_SECONDS)
+        with lock or contextlib.nullcontext():
+            return MlflowClient(self.store.tracking_uri, self.store.registry_uri)
+
+    def open_run(self, name: str, tags: Mapping[str, str], continuing: str | None = None) -> Run:
+        """The run to continue if it is still there, else a new one under the store's parent."""
+        if continuing and (run := self._find_run(continuing)):
+            self.mlflow.update_run(continuing, status="RUNNING")
+            return run
+        if parent := self.store.parent_run_id:
+            experiment = self.mlflow.get_run(parent).info.experiment_id
+            tags = {**tags, PARENT_TAG: parent}
+        else:
+            experiment = self._experiment()
+        return self.mlflow.create_run(experiment, tags=dict(tags), run_name=name)
+
+    def children(self, run: Run) -> Iterator[Run]:
+        query, token = f"tags.`{PARENT_TAG}` = '{run.info.run_id}'", None
+        while True:
+            page = self.mlflow.search_runs([run.info.experiment_id], query, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def end_with_descendants(self, run: Run, status: str) -> None:
+        """End a run, and any run under it that its dead process can no longer end."""
+        self._end_descendants(run, "FINISHED" if status == "FINISHED" else "KILLED")
+        self.mlflow.set_terminated(run.info.run_id, status)
+
+    def log_params(self, run_id: str, params: Mapping[str, object]) -> None:
+        """MLflow can't change a parameter, so one that is already there stays."""
+        present = self.mlflow.get_run(run_id).data.params
+        new = [Param(k, str(v)[:_LONGEST_PARAM]) for k, v in params.items() if k not in present]
+        for start in range(0, len(new), _PARAMS_PER_BATCH):
+            self.mlflow.log_batch(run_id, params=new[start : start + _PARAMS_PER_BATCH])
+
+    def log_metrics(self, run_id: str, points: Iterable[tuple[str, float, int]]) -> None:
+        """Log (name, value, step) in batches."""
+        now = int(time.time() * 1000)
+        metrics = (Metric(name, value, now, step) for name, value, step in points)
+        while batch := list(itertools.islice(metrics, _METRICS_PER_BATCH)):
+            self.mlflow.log_batch(run_id, metrics=batch)
+
+    def set_tags(self, run_id: str, tags: Mapping[str, object]) -> None:
+        self.mlflow.log_batch(run_id, tags=[RunTag(k, str(v)) for k, v in tags.items()])
+
+    def _end_descendants(self, run: Run, status: str) -> None:
+        for child in list(self.children(run)):
+            if child.info.status == "RUNNING":
+                self._end_descendants(child, status)
+                self.mlflow.set_terminated(child.info.run_id, status)
+
+    def _find_run(self, run_id: str) -> Run | None:
+        try:
+            run = self.mlflow.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _experiment(self) -> str:
+        if self.store.experiment_id:
+            return self.store.experiment_id
+        name = self.store.experiment_name or DEFAULT_EXPERIMENT
+        # MLflow's default is a folder named mlruns, wherever the process happens to be.
+        location = (
+            (Path(self.store.home) / "artifacts").as_uri() if self.store.is_embedded else None
+        )
+        if self.mlflow.get_experiment_by_name(name) is None:
+            try:
+                return self.mlflow.create_experiment(name, location)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        experiment = self.mlflow.get_experiment_by_name(name)
+        assert experiment is not None
+        return str(experiment.experiment_id)

@@ -1,0 +1,58 @@
+"""The MLflow run of one call. Runs in the tracker process."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from mlflow.entities import Run
+
+from raygpu.tracking.client import Client
+from raygpu.tracking.store import Store
+
+_STATUS = {"succeeded": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "lost": "KILLED"}
+
+
+class LaunchRecorder:
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._client = Client(store)
+        self._launch_id = run_id
+        self._run: Run | None = None
+        self._steps = itertools.count()
+        self._sampling = True
+
+    def open(
+        self, name: str, request: Mapping[str, Any], continuing: str | None
+    ) -> tuple[str, str]:
+        """Returns the ids of the run and of its experiment."""
+        self._run = self._client.open_run(name, {"raygpu.run_id": self._launch_id}, continuing)
+        run_id = self._run.info.run_id
+        # Prefixed, so that the function is free to log a parameter called `gpus` or `timeout`.
+        given = {f"raygpu.{k}": v for k, v in request.items() if v not in (None, [], {})}
+        self._client.log_params(run_id, given)
+        self._client.mlflow.log_dict(run_id, dict(request), f"requests/{self._launch_id}.json")
+        return run_id, self._run.info.experiment_id
+
+    def log_usage(self, readings: Mapping[str, float]) -> None:
+        if self._run and self._sampling:
+            self._sampling = False  # stays off if this fails, so no backlog delays the closing
+            step = next(self._steps)
+            points = [(f"system/{name}", value, step) for name, value in readings.items()]
+            self._client.log_metrics(self._run.info.run_id, points)
+            self._sampling = True
+
+    def close(self, run_id: str | None, status: str, log: str) -> None:
+        """End the run opened here, or else the one with this id, left by a dead supervisor."""
+        run = self._run or (self._client.mlflow.get_run(run_id) if run_id else None)
+        if run is None:
+            return
+        run_id = run.info.run_id
+        try:
+            self._client.set_tags(run_id, {"raygpu.status": status})
+            self._client.mlflow.log_text(run_id, log, f"logs/{self._launch_id}.log")
+        finally:
+            self._client.end_with_descendants(run, _STATUS[status])
+        self._run = None
+
+    def abandon(self) -> None:
+        if self._run:
+            self._client.end_with_descendants(self._run, _STATUS["lost"])

@@ -1,0 +1,57 @@
+"""Logging and registering a model, at most once each. Imported only in the tracker process."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow.exceptions import MlflowException
+
+from raygpu.tracking.client import Client
+
+TRIAL_TAG = "raygpu.trial"
+_VERSION_TAG = "raygpu.registered_as"
+
+
+class Savable(Protocol):
+    def save_for_mlflow(self, folder: Path, **identity: str | None) -> None: ...
+
+
+def log_model(
+    client: Client, run: Run, trial: int, params: Mapping[str, object], model: Savable
+) -> LoggedModel:
+    """Through the client: the fluent API would load the model to try it, which takes seconds."""
+    mlflow, run_id, tags = client.mlflow, run.info.run_id, {TRIAL_TAG: str(trial)}
+    outputs = mlflow.get_run(run_id).outputs
+    for output in outputs.model_outputs if outputs else ():
+        earlier = mlflow.get_logged_model(output.model_id)
+        if tags.items() <= earlier.tags.items():
+            return earlier
+    texts = {name: str(value) for name, value in params.items()}
+    logged = mlflow.create_logged_model(run.info.experiment_id, "model", run_id, tags, texts)
+    with tempfile.TemporaryDirectory() as staging:
+        folder = Path(staging) / "model"
+        model.save_for_mlflow(folder, run_id=run_id, model_id=logged.model_id)
+        mlflow.log_model_artifacts(logged.model_id, str(folder))
+    mlflow.finalize_logged_model(logged.model_id, "READY")
+    mlflow.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
+    return logged
+
+
+def register(client: Client, logged: LoggedModel, name: str) -> str:
+    """Returns the version's URI."""
+    mlflow = client.mlflow
+    if logged.tags.get(_VERSION_TAG, "").startswith(f"models:/{name}/"):
+        return logged.tags[_VERSION_TAG]
+    try:
+        mlflow.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+    version = mlflow.create_model_version(
+        name, logged.model_uri, logged.source_run_id, model_id=logged.model_id
+    )
+    uri = f"models:/{name}/{version.version}"
+    mlflow.set_logged_model_tags(logged.model_id, {_VERSION_TAG: uri})
+    return uri

@@ -1,0 +1,77 @@
+"""The tracker process: each connection builds one recorder and calls its methods."""
+
+import contextlib
+import gc
+import importlib
+import os
+import re
+import sys
+import threading
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Listener
+from typing import Any
+
+# To close runs after the parent's death, and still be gone soon after it.
+_FAREWELL_SECONDS = 10
+_LONGEST_MESSAGE = 300
+_loading = threading.Lock()
+
+
+def main() -> None:
+    key = sys.stdin.readline().strip().encode()
+    listener = Listener(("127.0.0.1", 0), authkey=key, backlog=16)
+    print(listener.address[1], flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads on, and MLflow prints links
+    sessions: list[threading.Thread] = []
+    threading.Thread(target=_accept, args=(listener, sessions), daemon=True).start()
+
+    sys.stdin.read()  # returns when the parent dies
+    deadline = time.monotonic() + _FAREWELL_SECONDS
+    for session in sessions:
+        session.join(deadline - time.monotonic())
+    os._exit(0)
+
+
+def _accept(listener: Listener, sessions: list[threading.Thread]) -> None:
+    while True:
+        with contextlib.suppress(AuthenticationError, OSError, EOFError):
+            session = threading.Thread(target=_serve, args=(listener.accept(),), daemon=True)
+            session.start()
+            sessions.append(session)
+
+
+def _serve(connection: Connection) -> None:
+    recorder = None
+    with connection, contextlib.suppress(OSError, EOFError):
+        name, args = connection.recv()
+        recorder = _load(name)(*args)
+        while True:
+            method, args = connection.recv()
+            connection.send(_attempt(recorder, method, args))
+    if recorder is not None:
+        _attempt(recorder, "abandon", ())
+
+
+def _load(name: str) -> Any:
+    module, attribute = name.split(":")
+    with _loading:
+        # Collections take a quarter of MLflow's import time, and find nothing to free.
+        gc.disable()
+        try:
+            return getattr(importlib.import_module(module), attribute)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
+def _attempt(recorder: object, method: str, args: tuple[object, ...]) -> tuple[bool, object]:
+    try:
+        return True, getattr(recorder, method)(*args)
+    except Exception as error:
+        without_credentials = re.sub(r"(?<=://)[^/\s]*@", "", f"{type(error).__name__}: {error}")
+        return False, " ".join(without_credentials.split())[:_LONGEST_MESSAGE]
+
+
+if __name__ == "__main__":
+    main()

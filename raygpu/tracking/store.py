@@ -1,0 +1,73 @@
+"""Which MLflow store, experiment and parent run to log to, found without importing MLflow."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+from raygpu import settings
+
+DEFAULT_EXPERIMENT = "raygpu"
+_SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Store:
+    tracking_uri: str
+    registry_uri: str | None
+    experiment_id: str | None
+    experiment_name: str | None
+    parent_run_id: str | None
+    home: str
+
+    @classmethod
+    def current(cls, overrides: Mapping[str, str] | None = None) -> Self:
+        """What this process's MLflow is set to, or else the embedded store."""
+        # MLflow's set_tracking_uri and set_experiment write these variables too.
+        env = {**os.environ, **(overrides or {})}
+        uri, parent = env.get("MLFLOW_TRACKING_URI"), env.get("MLFLOW_RUN_ID")
+        mlflow = sys.modules.get("mlflow")
+        if "MLFLOW_TRACKING_URI" not in (overrides or {}) and mlflow and mlflow.active_run():
+            uri, parent = mlflow.get_tracking_uri(), mlflow.active_run().info.run_id
+        return cls(
+            tracking_uri=_absolute(uri) if uri else embedded_uri(),
+            registry_uri=env.get("MLFLOW_REGISTRY_URI") or None,
+            experiment_id=env.get("MLFLOW_EXPERIMENT_ID") or None,
+            experiment_name=env.get("MLFLOW_EXPERIMENT_NAME") or None,
+            parent_run_id=parent or None,
+            home=str(settings.home()),
+        )
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.tracking_uri == _sqlite_uri(Path(self.home) / "mlflow.db")
+
+    @property
+    def public_uri(self) -> str:
+        """The tracking URI without credentials, fit for a record or a message."""
+        return re.sub(r"\?.*", "", re.sub(r"(?<=://)[^/]*@", "", self.tracking_uri))
+
+    def variables(self) -> dict[str, str]:
+        """What points another process's MLflow at this store."""
+        registry = {"MLFLOW_REGISTRY_URI": self.registry_uri} if self.registry_uri else {}
+        return {"MLFLOW_TRACKING_URI": self.tracking_uri, **registry}
+
+
+def embedded_uri() -> str:
+    return _sqlite_uri(settings.home() / "mlflow.db")
+
+
+def _sqlite_uri(path: Path) -> str:
+    return _SQLITE + re.sub(r"[%?]", lambda special: quote(special[0]), str(path))
+
+
+def _absolute(uri: str) -> str:
+    """A run's processes may work in another folder than its caller."""
+    if uri.startswith(_SQLITE) and not uri.startswith(_SQLITE + "/"):
+        return f"{_sqlite_uri(Path.cwd())}/{uri.removeprefix(_SQLITE)}"
+    is_path = ":" not in uri and not uri.startswith("databricks")
+    return str(Path(uri).absolute()) if is_path else uri

@@ -1,0 +1,115 @@
+"""The trials of one fit or sweep, shared by the threads that run them."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from raygpu.train.ledger import Ledger
+from raygpu.train.protocols import Job, Search
+from raygpu.train.results import Trial
+
+
+class Board:
+    """Hands out trials and takes their results. Each change reaches the ledger first."""
+
+    def __init__(
+        self,
+        job: Job,
+        search: Search,
+        ledger: Ledger,
+        time_budget: float | None,
+        on_stored: Callable[[Trial], None],
+    ) -> None:
+        self._job = job
+        self._search = search
+        self._ledger = ledger
+        self._on_stored = on_stored
+        self._lock = threading.RLock()
+        self._deadline = time.monotonic() + (time_budget or math.inf)
+        self._trials = {trial.number: trial for trial in ledger.trials()}
+        self._interrupted = [trial for trial in self.trials() if trial.status == "running"]
+        self._needs_constant = not ledger.header().constant_metrics
+        self.wanted = ledger.header().trials
+        self.is_aborted = False
+        search.begin(job, self.trials())
+
+    def trials(self) -> list[Trial]:
+        """As they stand now, which for a running trial is ahead of the ledger."""
+        with self._lock:
+            return list(self._trials.values())
+
+    def best(self) -> Trial | None:
+        return self._job.objective.best(self.trials())
+
+    def is_out_of_time(self) -> bool:
+        """Never before some trial has a round to show, or the budget would buy nothing."""
+        is_late = time.monotonic() >= self._deadline
+        return is_late and any(t.rounds and t.status != "failed" for t in self.trials())
+
+    def has_work(self) -> bool:
+        with self._lock:
+            has_new = len(self._trials) < self.wanted and not self.is_out_of_time()
+            return not self.is_aborted and (has_new or bool(self._interrupted))
+
+    def take(self) -> Trial | None:
+        with self._lock:
+            if not self.has_work():
+                return None
+            if self._interrupted:
+                return self._interrupted.pop(0)
+            number = len(self._trials)
+            trial = Trial(number, self._job.params(self._search.propose(number)))
+            self.store(trial)
+            return trial
+
+    def hand_back(self, trial: Trial) -> None:
+        """For a trial whose workers were lost. The next free group goes on with it."""
+        with self._lock:
+            self.store(trial)
+            self._interrupted.append(trial)
+
+    def show(self, trial: Trial) -> None:
+        with self._lock:
+            self._trials[trial.number] = trial
+
+    def store(self, trial: Trial, checkpoint: bytes | None = None) -> None:
+        with self._lock:
+            self._ledger.write(trial, checkpoint)
+            self.show(trial)
+            self._on_stored(trial)
+
+    def checkpoint(self, trial: Trial) -> bytes | None:
+        return self._ledger.checkpoint(trial) if trial.rounds else None
+
+    def next_review(self, rounds: int) -> int | None:
+        return self._search.next_review(rounds)
+
+    def should_prune(self, trial: Trial) -> bool:
+        with self._lock:
+            return self._search.should_prune(trial, trial.rounds)
+
+    def would_win(self, trial: Trial) -> bool:
+        return self._job.objective.best([*self.trials(), trial]) is trial
+
+    def finish(self, trial: Trial, model: bytes | None = None) -> None:
+        """Only the best trial keeps a checkpoint."""
+        with self._lock:
+            previous = self.best()
+            self.store(trial, model)
+            self._search.finish(trial)
+            if loser := (previous if self.best() is trial else trial):
+                self._ledger.drop_checkpoints(loser.number)
+
+    def measure_constant(self, measure: Callable[[], dict[str, float]]) -> None:
+        """Runs `measure` unless another group has, or is doing so."""
+        with self._lock:
+            is_needed, self._needs_constant = self._needs_constant, False
+        if not is_needed:
+            return
+        try:
+            metrics = measure()
+        except BaseException:
+            self._needs_constant = True
+            raise
+        self._ledger.amend(constant_metrics=metrics)

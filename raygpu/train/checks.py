@@ -1,0 +1,28 @@
+"""Checks on the arguments of trainers and sweeps."""
+
+from numbers import Integral, Real
+
+from raygpu.errors import InvalidOption
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """None passes, since it asks for the default."""
+    if value is not None and not (_is_a(value, Integral) and int(value) >= least):  # type: ignore[call-overload]
+        raise InvalidOption(f"{name} is {value!r}. It must be a whole number, {least} or more.")
+
+
+def check_seconds(name: str, value: float | None) -> None:
+    if value is not None and not (_is_a(value, Real) and value > 0):
+        raise InvalidOption(f"{name} is {value!r}. It must be a number of seconds above 0.")
+
+
+def check_model_name(name: object) -> None:
+    """MLflow would refuse it only after the training."""
+    if name is not None and not (
+        isinstance(name, str) and name.strip() and set(name).isdisjoint("/:")
+    ):
+        raise InvalidOption(f"register is {name!r}. It must be a model's name, without '/' or ':'.")
+
+
+def _is_a(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

@@ -1,0 +1,125 @@
+"""A training's MLflow runs and model, as the training sees them. A failure is only a warning."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from raygpu.errors import InvalidOption
+from raygpu.tracking.store import Store
+from raygpu.tracking.tracker import Recorder, Tracker, TrackingFailed
+from raygpu.train.ledger import Ledger
+from raygpu.train.protocols import Job
+from raygpu.train.results import Model, Trial
+
+PUBLISH_SECONDS = 300
+_SAVE_SECONDS = 120
+_END_SECONDS = 20
+_RECORDER = "raygpu.train.recorder:TrainingRecorder"
+
+
+@dataclass(frozen=True)
+class Publication:
+    run_id: str | None = None
+    model_uri: str | None = None
+    registered_model: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class Publisher:
+    """The one for `track=False`, which publishes nothing."""
+
+    @classmethod
+    @contextlib.contextmanager
+    def started(cls, track: bool, register: str | None) -> Iterator["Publisher | Self"]:
+        if register and not track:
+            raise InvalidOption("register needs MLflow, but track is False. Change one of them.")
+        if not track:
+            yield cls()
+            return
+        store = Store.current()
+        with Tracker.shared_or_started(store) as tracker:
+            publisher = _MLflowPublisher(tracker, store, register)
+            try:
+                yield publisher
+            except BaseException as error:
+                publisher.end("FAILED" if isinstance(error, Exception) else "KILLED")
+                raise
+            finally:
+                publisher.close()
+
+    def open(self, job: Job, ledger: Ledger, *, is_sweep: bool, in_launch_run: bool) -> None:
+        pass
+
+    def sync(self, trial: Trial) -> None:
+        pass
+
+    def publish(
+        self, best: Trial, trials: int, constant: Mapping[str, float], model: Model, folder: Path
+    ) -> Publication:
+        return Publication()
+
+
+class _MLflowPublisher(Publisher):
+    def __init__(self, tracker: Tracker, store: Store, register: str | None) -> None:
+        self._tracker = tracker
+        self._store = store
+        self._register = register
+        self._recorder: Recorder = tracker.host(_RECORDER, store)
+        self._ledger: Ledger | None = None
+
+    def open(self, job: Job, ledger: Ledger, *, is_sweep: bool, in_launch_run: bool) -> None:
+        self._ledger = ledger
+        header = ledger.header()
+        own_run = self._store.parent_run_id if in_launch_run else None
+        settings = {**header.identity, "device": job.device, "workers": job.workers}
+        continuing = own_run or header.mlflow_run_id
+        plan = (ledger.id, continuing, is_sweep, own_run is None, settings, job.describe())
+        self._recorder.send("open", *plan).add_done_callback(self._remember_run)
+        for trial in ledger.trials():
+            self.sync(trial)
+
+    def sync(self, trial: Trial) -> None:
+        self._recorder.send("sync", trial)
+
+    def publish(
+        self, best: Trial, trials: int, constant: Mapping[str, float], model: Model, folder: Path
+    ) -> Publication:
+        assert self._ledger is not None
+        try:
+            arguments = (best, trials, dict(constant), model, self._register)
+            publication: Publication = self._recorder.ask(
+                "publish", *arguments, timeout=PUBLISH_SECONDS
+            )
+        except TrackingFailed as error:
+            undone = "logged or registered" if self._register else "logged"
+            warning = (
+                f"MLflow at {self._store.public_uri} failed, so the model is not {undone}: {error}. "
+                f"It is saved in {folder}; resuming {self._ledger.id} will publish it."
+            )
+            return Publication(model_uri=self._save_locally(model, folder), warnings=[warning])
+        self._ledger.amend(mlflow_run_id=publication.run_id)
+        return publication
+
+    def end(self, status: str) -> None:
+        if self._ledger:
+            with contextlib.suppress(TrackingFailed):
+                self._recorder.ask("end", status, timeout=_END_SECONDS)
+
+    def close(self) -> None:
+        self._recorder.close()
+
+    def _remember_run(self, opening: "Future[str]") -> None:
+        if self._ledger and not opening.exception():
+            self._ledger.amend(mlflow_run_id=opening.result())
+
+    def _save_locally(self, model: Model, folder: Path) -> str | None:
+        # Through a second recorder, since the first may be stuck in a call to the store.
+        with contextlib.closing(self._tracker.host(_RECORDER, self._store)) as recorder:
+            try:
+                recorder.ask("save_locally", model, folder / "mlflow", timeout=_SAVE_SECONDS)
+            except TrackingFailed:
+                return None
+        return str(folder / "mlflow")

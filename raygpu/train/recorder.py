@@ -1,0 +1,177 @@
+"""A fit or sweep in MLflow. Runs in the tracker process.
+
+It brings the store up to what the ledger holds, from whatever is already there. So a restart, or
+a store that was down for a while, still ends with one child per trial and each round logged once.
+"""
+
+import functools
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Run
+
+from raygpu.tracking import models
+from raygpu.tracking.client import PARENT_TAG, Client
+from raygpu.tracking.models import TRIAL_TAG
+from raygpu.tracking.store import Store
+from raygpu.train.publishing import Publication
+from raygpu.train.results import Model, Trial
+
+_STATUS_TAG = "raygpu.trial_status"
+_RETRY_SECONDS = 30
+
+
+class TrainingRecorder:
+    def __init__(self, store: Store) -> None:
+        self._client = Client(store)
+        self._unsynced: dict[int, Trial] = {}
+        self._logged: dict[str, dict[str, int]] = {}  # run id, metric: rounds
+        self._retry_at = 0.0
+        self._is_ours_to_end = False
+
+    def open(
+        self,
+        training_id: str,
+        continuing: str | None,
+        is_sweep: bool,
+        is_ours_to_end: bool,
+        settings: Mapping[str, Any],
+        data: dict[str, Any],
+    ) -> str:
+        self._id, self._continuing, self._is_sweep = training_id, continuing, is_sweep
+        self._is_ours_to_end, self._settings, self._data = is_ours_to_end, settings, data
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        run_id: str = self._parent.info.run_id
+        self._retry_at = 0
+        return run_id
+
+    def sync(self, trial: Trial) -> None:
+        self._unsynced[trial.number] = trial
+        if time.monotonic() >= self._retry_at:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._flush()
+            self._retry_at = 0
+
+    def publish(
+        self,
+        best: Trial,
+        trials: int,
+        constant: Mapping[str, float],
+        model: Model,
+        register: str | None,
+    ) -> Publication:
+        self._flush()
+        self._log_best(best, trials, constant)
+        logged = models.log_model(self._client, self._parent, best.number, best.params, model)
+        registered = register and models.register(self._client, logged, register)
+        self.end("FINISHED")
+        # A path loads with no tracking URI set, and users of the embedded store have set none.
+        embedded = self._client.store.is_embedded
+        uri = logged.artifact_location if embedded else registered or logged.model_uri
+        return Publication(self._parent.info.run_id, uri, registered)
+
+    def save_locally(self, model: Model, folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+            model.save_for_mlflow(Path(staging) / "model")
+            shutil.rmtree(folder, ignore_errors=True)
+            (Path(staging) / "model").rename(folder)
+
+    def end(self, status: str) -> None:
+        if self._is_ours_to_end:
+            self._client.end_with_descendants(self._parent, status)
+            self._is_ours_to_end = False
+
+    def abandon(self) -> None:
+        self.end("KILLED")
+
+    @functools.cached_property
+    def _parent(self) -> Run:
+        name = f"{'sweep' if self._is_sweep else 'fit'} {Path(self._data['source']).name}"
+        run = self._client.open_run(name, {}, self._continuing)
+        run_id = self._continuing = run.info.run_id
+        rows = {f"rows.{name}": count for name, count in self._data["rows"].items()}
+        settings = {
+            k.replace(" ", "_"): v for k, v in self._settings.items() if v not in (None, {})
+        }
+        self._client.set_tags(run_id, {"raygpu.training_id": self._id})
+        self._client.log_params(run_id, {"source": self._data["source"], **rows})
+        self._client.log_params(run_id, {f"setting.{k}": v for k, v in settings.items()})
+        self._client.mlflow.log_dict(run_id, self._data, "data.json")
+        return run
+
+    @functools.cached_property
+    def _children(self) -> dict[int, Run]:
+        children = self._client.children(self._parent)
+        return {int(c.data.tags[TRIAL_TAG]): c for c in children if TRIAL_TAG in c.data.tags}
+
+    def _flush(self) -> None:
+        try:
+            for number in list(self._unsynced):
+                self._log_trial(self._unsynced[number])
+                del self._unsynced[number]
+        except Exception:
+            # A request that failed may still have landed, so look again before the next one.
+            self.__dict__.pop("_children", None)
+            self._logged.clear()
+            raise
+
+    def _log_trial(self, trial: Trial) -> None:
+        if not self._is_sweep:
+            self._log_curves(self._parent.info.run_id, trial)
+            return
+        run = self._children.get(trial.number) or self._new_child(trial)
+        if trial.status != "running" and run.data.tags.get(_STATUS_TAG) == trial.status:
+            return
+        run_id, mlflow = run.info.run_id, self._client.mlflow
+        self._log_curves(run_id, trial)
+        if trial.status == "running":
+            mlflow.update_run(run_id, status="RUNNING")
+            return
+        self._client.log_metrics(run_id, _final("best_", trial.metrics, trial.rounds))
+        mlflow.set_terminated(run_id, "FAILED" if trial.status == "failed" else "FINISHED")
+        error = {"raygpu.error": trial.error} if trial.error else {}
+        self._client.set_tags(run_id, {_STATUS_TAG: trial.status, **error})
+
+    def _new_child(self, trial: Trial) -> Run:
+        parent = self._parent.info
+        tags = {PARENT_TAG: parent.run_id, TRIAL_TAG: str(trial.number)}
+        self._children[trial.number] = self._client.mlflow.create_run(
+            parent.experiment_id, tags=tags, run_name=f"trial {trial.number}"
+        )
+        return self._children[trial.number]
+
+    def _log_curves(self, run_id: str, trial: Trial) -> None:
+        if run_id not in self._logged:
+            self._client.log_params(run_id, trial.params)
+        logged = self._logged.setdefault(run_id, {})
+        for metric, curve in trial.curves.items():
+            name = _metric_name(metric)
+            if name not in logged:
+                history = self._client.mlflow.get_metric_history(run_id, name)
+                logged[name] = max((point.step for point in history), default=0)
+            points = [(name, value, step) for step, value in enumerate(curve, 1)]
+            self._client.log_metrics(run_id, points[logged[name] :])
+            logged[name] = max(logged[name], len(curve))
+
+    def _log_best(self, best: Trial, trials: int, constant: Mapping[str, float]) -> None:
+        run_id, chosen = self._parent.info.run_id, {**best.params, "rounds": best.rounds}
+        points = _final("best_", best.metrics, trials) + _final("constant_", constant, trials)
+        if self._is_sweep:
+            points += _final("", best.metrics, trials)
+            # A parameter can't change, and more trials may find a better one. Tags hold the latest.
+            self._client.log_params(run_id, {f"best_of_{trials}.{k}": v for k, v in chosen.items()})
+        self._client.set_tags(run_id, {f"best.{name}": value for name, value in chosen.items()})
+        self._client.log_metrics(run_id, points)
+        self._client.mlflow.log_dict(run_id, best.importance, "feature_importance.json")
+
+
+def _final(prefix: str, metrics: Mapping[str, float], step: int) -> list[tuple[str, float, int]]:
+    return [(prefix + _metric_name(name), value, step) for name, value in metrics.items()]
+
+
+def _metric_name(name: str) -> str:
+    return name.replace("@", "_at_")  # MLflow allows no @

@@ -1,0 +1,161 @@
+"""What training returns: plain data, which still works after the cluster is gone."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from raygpu.console import counted, format_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Curves = dict[str, list[float]]
+# stopped: cut short by the time budget, with a model that can still win.
+TrialStatus = Literal["running", "succeeded", "stopped", "pruned", "failed"]
+
+
+class Model(Protocol):
+    def predict(self, rows: Any) -> "pd.DataFrame": ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def save_for_mlflow(self, folder: Path, **identity: str | None) -> None:
+        """Called in the tracker process. `identity` goes into the MLmodel file."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    params: dict[str, Any]
+    status: TrialStatus = "running"
+    rounds: int = 0  # in its model; early stopping trains some more
+    metrics: dict[str, float] = field(default_factory=dict)  # at `rounds`
+    curves: Curves = field(default_factory=dict, repr=False)
+    importance: dict[str, float] = field(default_factory=dict, repr=False)
+    seconds: float = 0.0
+    restarts: int = 0
+    error: str | None = None
+
+    @property
+    def rounds_trained(self) -> int:
+        return min(map(len, self.curves.values()), default=0)
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("number", "status", "params", "metrics", "rounds", "seconds", "restarts", "error")
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    maximize: bool
+
+    def loss(self, score: float) -> float:
+        """Lower is better, and NaN is the worst."""
+        return math.inf if math.isnan(score) else -score if self.maximize else score
+
+    def best_round(self, curve: Sequence[float]) -> int:
+        """Counted from 1. The first of equals, so that ties don't put off early stopping."""
+        return min(range(len(curve)), key=lambda index: self.loss(curve[index]), default=-1) + 1
+
+    def best(self, trials: Iterable[Trial]) -> Trial | None:
+        """A failed or pruned trial, or one without a finite score, never wins."""
+        valid = [
+            trial
+            for trial in trials
+            if trial.status in ("succeeded", "stopped")
+            and math.isfinite(trial.metrics.get(self.metric, math.nan))
+        ]
+        return min(valid, key=lambda t: (self.loss(t.metrics[self.metric]), t.number), default=None)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A trained model, and how it scored on the whole validation set."""
+
+    id: str  # give it as `resume`
+    params: dict[str, Any]
+    metric: str
+    metrics: dict[str, float]
+    constant_metrics: dict[str, float]  # of a model that ignores the features
+    rounds: int
+    device: str
+    rows: dict[str, int]
+    features: list[str]
+    checkpoint: str  # a folder
+    model_uri: str | None  # for mlflow.pyfunc.load_model; None if tracking is off
+    registered_model: str | None  # "models:/NAME/VERSION"
+    mlflow_run_id: str | None
+    warnings: list[str]
+    importance: dict[str, float] = field(repr=False)
+    curves: Curves = field(repr=False)
+    model: Model = field(repr=False, compare=False)
+
+    def predict(self, rows: Any) -> "pd.DataFrame":
+        """`prediction`, and `probability_<class>` for a classifier, for a DataFrame of raw rows."""
+        return self.model.predict(rows)
+
+    def summary(self) -> str:
+        registered = f"\nRegistered: {self.registered_model}" if self.registered_model else ""
+        return (
+            f"Best {self.metric}: {format_score(self.metrics[self.metric])} after "
+            f"{counted(self.rounds, 'round')}, trained on {self.device}. "
+            f"A constant scores {format_score(self.constant_metrics.get(self.metric))}.\n"
+            f"Model: {self.model_uri or self.checkpoint}{registered}"
+        )
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    best: Result
+    trials: list[Trial] = field(repr=False)
+    best_trial: int
+
+    @property
+    def id(self) -> str:
+        return self.best.id
+
+    @property
+    def model_uri(self) -> str | None:
+        return self.best.model_uri
+
+    def table(self) -> str:
+        """The trials, with the parameters that differ between them. A star marks the best."""
+        metric = self.best.metric
+        names = dict.fromkeys(name for trial in self.trials for name in trial.params)
+        varied = [n for n in names if len({str(t.params.get(n)) for t in self.trials}) > 1]
+        shown = [name for name in varied if name != "rounds"]
+        rows = (
+            [
+                f"{trial.number}{'*' * (trial.number == self.best_trial)}",
+                trial.status,
+                format_score(trial.metrics.get(metric)),
+                trial.rounds,
+                f"{trial.seconds:.1f}",
+                *(_format_param(trial.params.get(name, "")) for name in shown),
+            ]
+            for trial in self.trials
+        )
+        return format_table(["trial", "status", metric, "rounds", "seconds", *shown], rows)
+
+    def to_json(self) -> dict[str, Any]:
+        best = self.best
+        names = (
+            *("id", "metric", "device", "rows", "features", "constant_metrics", "importance"),
+            *("model_uri", "registered_model", "checkpoint", "mlflow_run_id", "warnings"),
+        )
+        return {
+            **{name: getattr(best, name) for name in names},
+            "best": {"params": best.params, "metrics": best.metrics, "rounds": best.rounds},
+            "trials": [trial.to_json() for trial in self.trials],
+        }
+
+
+def format_score(score: float | None) -> str:
+    return "-" if score is None else f"{score:#.5g}".rstrip(".")
+
+
+def _format_param(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

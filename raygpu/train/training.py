@@ -1,0 +1,175 @@
+"""One fit or sweep from start to end. A fit is a sweep of one trial with nothing to search."""
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raygpu import settings
+from raygpu.errors import NotEnoughGPUs, TrainingError
+from raygpu.storage import files
+from raygpu.train.board import Board
+from raygpu.train.checks import check_count, check_model_name, check_seconds
+from raygpu.train.lane import Lane
+from raygpu.train.ledger import Header, Ledger
+from raygpu.train.narrator import Narrator
+from raygpu.train.protocols import Job, Search, Trainer
+from raygpu.train.publishing import Publication, Publisher
+from raygpu.train.results import Result, SweepResult, Trial, format_score
+
+DEFAULT_TRIALS = 20
+_REFRESH_SECONDS = 0.5
+_ABORT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Campaign:
+    trials: int | None = None  # None: as many as before when resuming, else the default
+    concurrent: int | None = None
+    time_budget: float | None = None
+    register: str | None = None
+    resume: str | None = None
+    # For a launch that does nothing else: share its id, and log to its MLflow run, not under it.
+    is_whole_launch: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("trials", self.trials)
+        check_count("concurrent", self.concurrent)
+        check_seconds("time_budget", self.time_budget)
+        check_model_name(self.register)
+
+
+class NoSearch:
+    def identity(self) -> dict[str, Any]:
+        return {"kind": "fit"}
+
+    def extremes(self) -> Mapping[str, Sequence[Any]]:
+        return {}
+
+    def begin(self, job: Job, earlier: Sequence[Trial]) -> None:
+        pass
+
+    def propose(self, number: int) -> dict[str, Any]:
+        return {}
+
+    def next_review(self, rounds: int) -> int | None:
+        return None
+
+    def should_prune(self, trial: Trial, rounds: int) -> bool:
+        return False
+
+    def finish(self, trial: Trial) -> None:
+        pass
+
+
+def train(trainer: Trainer, search: Search, campaign: Campaign) -> SweepResult:
+    new_id = (campaign.is_whole_launch and settings.run_id()) or files.new_id()
+    ledger = Ledger.find(campaign.resume) if campaign.resume else Ledger(new_id)
+    earlier = ledger.header() if campaign.resume else None
+    trials = campaign.trials or (earlier.trials if earlier else DEFAULT_TRIALS)
+    is_sweep = not isinstance(search, NoSearch)
+    with contextlib.ExitStack() as stack:
+        publisher = stack.enter_context(Publisher.started(trainer.track, campaign.register))
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=settings.scratch()))
+        job = trainer.prepare(
+            Path(scratch),
+            trials=trials,
+            concurrent=campaign.concurrent,
+            workers=earlier.workers if earlier else None,
+            searched=search.extremes(),
+        )
+        header = Header({**job.identity(), **search.identity()}, trials, job.workers)
+        stack.enter_context(ledger.held(header, resuming=earlier is not None))
+        narrator = stack.enter_context(Narrator(job, ledger.id, trials, is_sweep=is_sweep))
+
+        def on_stored(trial: Trial) -> None:
+            narrator.stored(trial)
+            publisher.sync(trial)
+
+        board = Board(job, search, ledger, campaign.time_budget, on_stored)
+        publisher.open(job, ledger, is_sweep=is_sweep, in_launch_run=campaign.is_whole_launch)
+        _run_lanes(job, board, narrator, trainer.checkpoint_every)
+        return _conclude(job, board, ledger, publisher, narrator)
+
+
+def _run_lanes(job: Job, board: Board, narrator: Narrator, checkpoint_every: float) -> None:
+    lanes = [Lane(n, job, board, checkpoint_every, narrator.say) for n in range(job.concurrent)]
+    running = [_in_thread(lane) for lane in lanes]
+    try:
+        while wait(running, _REFRESH_SECONDS).not_done:
+            narrator.progress(board.trials())
+            for lane in running:
+                # A lane that found no GPUs leaves the trials to the lanes that did.
+                if lane.done() and not isinstance(lane.exception(), NotEnoughGPUs):
+                    lane.result()
+        for lane in running:
+            if board.has_work() or not isinstance(lane.exception(), NotEnoughGPUs):
+                lane.result()
+    finally:
+        board.is_aborted = True
+        job.stop()
+        wait(running, _ABORT_SECONDS)
+
+
+def _in_thread(lane: Lane) -> "Future[None]":
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(lane.run())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def _conclude(
+    job: Job, board: Board, ledger: Ledger, publisher: Publisher, narrator: Narrator
+) -> SweepResult:
+    trials, best = board.trials(), board.best()
+    if best is None:
+        causes = "\n".join(f"Trial {t.number}: {t.error or t.status}" for t in trials[:5])
+        raise TrainingError(f"No trial gave a model.\n{causes}")
+    # On disk before MLflow is asked for anything, so that a store that is down loses nothing.
+    model, folder = job.model(ledger.checkpoint(best)), ledger.model_folder(best)
+    model.save(folder)
+    constant, data = ledger.header().constant_metrics, job.describe()
+    publication: Publication = publisher.publish(best, len(trials), constant, model, folder)
+    late_warnings = [*_constant_warning(job, best, constant), *publication.warnings]
+    narrator.end(late_warnings)
+    result = Result(
+        id=ledger.id,
+        params=best.params,
+        metric=job.objective.metric,
+        metrics=best.metrics,
+        constant_metrics=constant,
+        rounds=best.rounds,
+        device=job.device,
+        rows=data["rows"],
+        features=[feature["name"] for feature in data["features"]],
+        checkpoint=str(folder),
+        model_uri=publication.model_uri,
+        registered_model=publication.registered_model,
+        mlflow_run_id=publication.run_id,
+        warnings=[*data["warnings"], *late_warnings],
+        importance=best.importance,
+        curves=best.curves,
+        model=model,
+    )
+    return SweepResult(result, trials, best.number)
+
+
+def _constant_warning(job: Job, best: Trial, constant: Mapping[str, float]) -> list[str]:
+    metric = job.objective.metric
+    if metric not in constant or job.beats_constant(best.metrics, constant):
+        return []
+    return [
+        f"The model is no better than a constant: its {metric} is "
+        f"{format_score(best.metrics[metric])}, and a constant's is "
+        f"{format_score(constant[metric])}. Check that the label depends on the features."
+    ]

@@ -1,0 +1,1 @@
+"""Distributed XGBoost on resident workers. Only the workers import XGBoost."""

@@ -1,0 +1,22 @@
+"""What one worker is given for its whole life."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raygpu.data.encoding import Encoding
+from raygpu.data.labels import Task
+from raygpu.data.split import Rows
+
+
+@dataclass(frozen=True)
+class Assignment:
+    train: Rows
+    validation: Rows
+    encoding: Encoding
+    weight: str | None
+    task: Task
+    metrics: Sequence[str]
+    device: str
+    threads: int
+    external_memory: bool
+    scratch: str

@@ -1,0 +1,139 @@
+"""The training loop of one worker. Imported only by workers."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xgboost
+from xgboost import collective
+
+from raygpu.data.encoding import Floats
+from raygpu.errors import NotEnoughGPUs
+from raygpu.train.results import Curves
+from raygpu.train.xgboost import metrics
+from raygpu.train.xgboost.assignment import Assignment
+from raygpu.train.xgboost.matrices import Matrices
+
+_SAMPLING = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
+# They say what is being fitted, and so which constant fits best.
+_OBJECTIVE = ("objective", "num_class", "quantile_alpha", "huber_slope", "tweedie_variance_power")
+
+
+def require_cuda() -> None:
+    """Without a GPU, XGBoost only warns and goes on with the CPU."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            booster = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), label=[0, 1]), 1)
+        except xgboost.core.XGBoostError as error:
+            cause = str(error).splitlines()[0]
+        else:
+            if json.loads(booster.save_config())["learner"]["generic_param"]["device"] != "cpu":
+                return
+            cause = str(caught[0].message).strip() if caught else "it fell back to the CPU"
+    raise NotEnoughGPUs(
+        f"the worker was given a GPU, but XGBoost can't use it: {cause}\nCheck the NVIDIA driver "
+        "and that XGBoost is a CUDA build, or set RAYGPU_SIMULATE=1 to rehearse on CPUs."
+    )
+
+
+class Boosting:
+    """Boosters on one pair of matrices. Every worker must make the same calls in the same order."""
+
+    def __init__(self, assignment: Assignment, matrices: Matrices) -> None:
+        self._assignment = assignment
+        self._matrices = matrices
+        self._native = {m: metrics.native_name(m, assignment.task) for m in assignment.metrics}
+        self._evaluated = list(dict.fromkeys(filter(None, self._native.values())))
+
+    def start(self, params: Mapping[str, Any], checkpoint: bytes | None) -> None:
+        self._params = params
+        self._booster = self._new_booster(params, checkpoint)
+
+    def advance(self, rounds: int) -> Curves:
+        curves: Curves = {name: [] for name in self._native}
+        is_sampled = any(float(self._params.get(name, 1)) < 1 for name in _SAMPLING)
+        for _ in range(rounds):
+            if is_sampled:
+                # XGBoost's column sampler has a random state that no checkpoint holds. This makes
+                # a new one, seeded by the round, so a resumed model equals an uninterrupted one.
+                self._booster.load_config(self._booster.save_config())
+            self._booster.update(self._matrices.train, self._booster.num_boosted_rounds())
+            for name, score in self._scores(self._booster).items():
+                curves[name].append(score)
+        return curves
+
+    def save(self, rounds: int) -> bytes:
+        return bytes(self._first(rounds).save_raw())
+
+    def importance(self, rounds: int) -> dict[str, float]:
+        """Each feature's share of the total gain, largest first."""
+        kind = "weight" if self._params.get("booster") == "gblinear" else "total_gain"
+        scores = self._first(rounds).get_score(importance_type=kind)
+        names = self._assignment.encoding.names
+        gains = {name: float(np.abs(scores.get(f"f{i}", 0)).sum()) for i, name in enumerate(names)}
+        total = sum(gains.values()) or 1
+        return {name: gains[name] / total for name in sorted(gains, key=lambda n: -gains[n])}
+
+    def constant_metrics(self) -> dict[str, float]:
+        """A round that adds nothing leaves the constant that boosting starts from."""
+        kept = {
+            name: self._params[name] for name in (*_OBJECTIVE, "max_bin") if name in self._params
+        }
+        booster = self._new_booster({**kept, "learning_rate": 0, "max_depth": 1}, None)
+        booster.update(self._matrices.train, 0)
+        return self._scores(booster)
+
+    def _new_booster(self, params: Mapping[str, Any], checkpoint: bytes | None) -> xgboost.Booster:
+        own = {"device": self._assignment.device, "eval_metric": list(self._evaluated)}
+        booster = xgboost.Booster(
+            {"nthread": self._assignment.threads, **params, **own},
+            [self._matrices.train, self._matrices.validation],
+            model_file=bytearray(checkpoint) if checkpoint else None,
+        )
+        booster.save_config()  # checks the parameters now, outside any collective call
+        return booster
+
+    def _first(self, rounds: int) -> xgboost.Booster:
+        is_all = rounds == self._booster.num_boosted_rounds()
+        return self._booster if is_all else self._booster[:rounds]
+
+    def _scores(self, booster: xgboost.Booster) -> dict[str, float]:
+        report = booster.eval(self._matrices.validation, "v").split("\t")[1:]
+        values = [float(entry.rpartition(":")[2]) for entry in report]
+        native = dict(zip(self._evaluated, values, strict=True))
+        scores = {m: metrics.from_native(m, native[n]) for m, n in self._native.items() if n}
+        if ranking := [name for name, source in self._native.items() if source is None]:
+            predictions, truth = (
+                self._gathered(booster.predict(self._matrices.validation)),
+                self._truth,
+            )
+            # Only the first worker's answers are read.
+            for name in ranking:
+                is_first = collective.get_rank() == 0
+                scores[name] = metrics.ranking_score(name, predictions, *truth) if is_first else 0
+        return {name: scores[name] for name in self._native}
+
+    @cached_property
+    def _truth(self) -> tuple[Floats, Floats | None]:
+        validation = self._matrices.validation
+        weights = self._gathered(validation.get_weight()) if self._assignment.weight else None
+        return self._gathered(validation.get_label()), weights
+
+    @cached_property
+    def _share_sizes(self) -> list[int]:
+        sizes = np.zeros(collective.get_world_size(), np.int64)
+        sizes[collective.get_rank()] = self._matrices.validation.num_row()
+        return [int(size) for size in collective.allreduce(sizes, collective.Op.SUM)]
+
+    def _gathered(self, share: Floats) -> Floats:
+        """Every worker's rows in order. XGBoost has no gather, so each adds its own into zeros."""
+        if not collective.is_distributed():
+            return share
+        whole = np.zeros((sum(self._share_sizes), *share.shape[1:]), np.float32)
+        start = sum(self._share_sizes[: collective.get_rank()])
+        whole[start : start + len(share)] = share
+        return collective.allreduce(whole, collective.Op.SUM).reshape(whole.shape)

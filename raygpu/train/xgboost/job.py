@@ -1,0 +1,139 @@
+"""An XGBoost trainer with its data prepared and its resources planned."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from raygpu.console import Messenger
+from raygpu.train.actors import Gang
+from raygpu.train.protocols import Params, Schedule
+from raygpu.train.results import Objective
+from raygpu.train.xgboost import metrics, params
+from raygpu.train.xgboost.assignment import Assignment
+from raygpu.train.xgboost.group import XGBoostGroup
+from raygpu.train.xgboost.model import XGBoostModel
+from raygpu.train.xgboost.planning import Plan
+
+if TYPE_CHECKING:
+    from raygpu.train.xgboost.trainer import XGBoost
+
+# With no `rounds`, training goes on until the score stops improving.
+DEFAULT_ROUNDS = 500
+DEFAULT_PATIENCE = 20
+
+
+class XGBoostJob:
+    def __init__(self, trainer: "XGBoost", plan: Plan, scratch: Path) -> None:
+        self._trainer = trainer
+        self._plan = plan
+        self._data = plan.data
+        self._scratch = scratch
+        self._gangs: list[Gang] = []
+        self._resources = self._worker_resources()
+        self.objective = Objective(plan.metrics[0], plan.metrics[0] in metrics.MAXIMIZED)
+        self.device = plan.device
+        self.workers = plan.sizing.workers
+        self.concurrent = plan.sizing.concurrent
+
+    def describe(self) -> dict[str, Any]:
+        return self._data.describe()
+
+    def summary(self) -> str:
+        return self._plan.summary()
+
+    def identity(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            **self._data.digests(),
+            "label": self._data.encoding.label.name,
+            "features": self._data.encoding.names,
+            "weight": self._data.weight,
+            "task": self._data.task,
+            "holdout": trainer.data.holdout if trainer.data.validation is None else None,
+            "text options": trainer.data.text and repr(trainer.data.text),
+            "metrics": self._plan.metrics,
+            "params": trainer.params,
+            "rounds": trainer.rounds,
+            "early_stopping": trainer.early_stopping,
+            "seed": trainer.data.seed,
+        }
+
+    def params(self, sampled: Params) -> dict[str, Any]:
+        searched = set(map(params.canonical, sampled))
+        fixed = {
+            k: v for k, v in self._trainer.params.items() if params.canonical(k) not in searched
+        }
+        return fixed | dict(sampled)
+
+    def schedule(self, trial: Params) -> Schedule:
+        rounds = trial.get("rounds", self._trainer.rounds)
+        patience = self._trainer.early_stopping or (None if rounds else DEFAULT_PATIENCE)
+        return Schedule(int(rounds or DEFAULT_ROUNDS), patience, params.can_rewind(trial))
+
+    @contextlib.contextmanager
+    def group(self, lane: int, is_wanted: Callable[[], bool]) -> Iterator[XGBoostGroup | None]:
+        with contextlib.closing(Gang(self.workers, self._resources, self._plan.pool.nodes)) as gang:
+            self._gangs.append(gang)
+            if gang.wait_for_place(is_wanted, Messenger().say):
+                stall_timeout = self._trainer.stall_timeout
+                yield XGBoostGroup(gang, self._assignments(lane), self._for_booster, stall_timeout)
+            else:
+                yield None
+
+    def stop(self) -> None:
+        for gang in self._gangs:
+            gang.close()
+
+    def beats_constant(self, scores: Mapping[str, float], constant: Mapping[str, float]) -> bool:
+        task, rows = self._data.task, len(self._data.validation)
+        return metrics.beats_constant(scores, constant, task, self.objective.metric, rows)
+
+    def model(self, saved: bytes) -> XGBoostModel:
+        return XGBoostModel(saved, self._data.encoding, self._data.example)
+
+    def _for_booster(self, trial: Params) -> Params:
+        encoding, seed = self._data.encoding, self._trainer.data.seed
+        classes = len(encoding.label.categories)
+        return params.for_booster(trial, self._data.task, classes, encoding.names, seed)
+
+    def _assignments(self, lane: int) -> list[Assignment]:
+        data, count = self._data, self.workers
+        shares = zip(data.train.shares(count), data.validation.shares(count), strict=True)
+        return [
+            Assignment(
+                train=train,
+                validation=validation,
+                encoding=data.encoding,
+                weight=data.weight,
+                task=data.task,
+                metrics=self._plan.metrics,
+                device=self.device,
+                threads=self._threads(lane * count + rank),
+                external_memory=self._plan.sizing.external_memory,
+                scratch=str(self._scratch),
+            )
+            for rank, (train, validation) in enumerate(shares)
+        ]
+
+    def _threads(self, seat: int) -> int:
+        """The pool's cores dealt out over all workers, with the spare ones to the first."""
+        pool = self._plan.pool
+        each, spare = divmod(pool.cores, self.workers * self.concurrent)
+        # Simulated nodes are all one machine.
+        most = pool.cores if pool.nodes[0].simulated else min(n.threads(1) for n in pool.nodes)
+        return max(1, min(each + (seat < spare), most))
+
+    def _worker_resources(self) -> dict[str, float]:
+        pool, sizing = self._plan.pool, self._plan.sizing
+        seats = sizing.workers * sizing.concurrent
+        if pool.gpus:
+            return {"GPU": math.floor(1e4 / math.ceil(seats / pool.gpus)) / 1e4}
+        # Out of what is free, or a caller that holds a CPU would wait for itself.
+        free = min(ray.available_resources().get("CPU", 0), pool.cores) / len(pool.nodes)
+        cpus = min(free, *(n.cpus for n in pool.nodes)) / math.ceil(seats / len(pool.nodes))
+        cpus = math.floor(cpus) or math.floor(cpus * 100) / 100
+        return {"CPU": cpus} if cpus else {}

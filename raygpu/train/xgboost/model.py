@@ -1,0 +1,116 @@
+"""A trained model as plain data, and its two forms on disk."""
+
+import hashlib
+import json
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from raygpu.data.encoding import Encoding
+from raygpu.errors import DataError
+from raygpu.storage import files
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PACKAGE = Path(__file__).parents[2]
+_PORTABLE_FILES = ("data/encoding.py", "train/xgboost/predictor.py")
+_REQUIREMENTS = ("xgboost", "numpy", "pandas", "pyarrow")
+
+
+@dataclass(frozen=True)
+class XGBoostModel:
+    booster: bytes
+    encoding: Encoding
+    example: pa.Table
+
+    def predict(self, rows: Any) -> "pd.DataFrame":
+        from raygpu.train.xgboost.predictor import Predictor
+
+        try:
+            return Predictor(self.booster, self.encoding).predict(rows)
+        except ValueError as error:
+            raise DataError(str(error)) from None
+
+    def save(self, folder: Path) -> None:
+        """XGBoost's own file, and the encoding that gives it its input."""
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(
+            folder / "encoding.json", json.dumps(self.encoding.to_json()).encode()
+        )
+        files.write_atomically(folder / "model.ubj", self.booster)
+
+    def save_for_mlflow(self, folder: Path, **identity: str | None) -> None:
+        import mlflow.pyfunc
+        from mlflow.models import Model
+
+        with tempfile.TemporaryDirectory() as staging:
+            data, code = Path(staging) / "xgboost", _copy_portable_code(Path(staging))
+            self.save(data)
+            for file in data.iterdir():
+                file.chmod(0o644)  # whoever may read the store may load the model
+            mlflow.pyfunc.save_model(
+                str(folder),
+                loader_module=f"{code.name}.train.xgboost.predictor",
+                data_path=str(data),
+                code_paths=[str(code)],
+                mlflow_model=Model(**identity),  # type: ignore[arg-type]
+                signature=self._signature(),
+                input_example=self._example(),
+                pip_requirements=[f"{name}=={_version(name)}" for name in _REQUIREMENTS],
+            )
+
+    def _signature(self) -> Any:
+        from mlflow.models import ModelSignature
+        from mlflow.types.schema import AnyType, ColSpec, Schema
+
+        # With a fixed type MLflow would refuse integers for floats, and a column of nulls for text.
+        inputs = [ColSpec(AnyType(), name) for name in self.encoding.names]  # type: ignore[arg-type]
+        classes = self.encoding.label.categories
+        kinds = {type(label) for label in classes}
+        label_type = (
+            {str: "string", bool: "boolean", int: "long"}.get(kinds.pop())
+            if len(kinds) == 1
+            else None
+        )
+        outputs = [ColSpec(label_type or "double", "prediction")]
+        outputs += [ColSpec("double", f"probability_{label}") for label in classes]
+        return ModelSignature(Schema(inputs), Schema(outputs))  # type: ignore[arg-type]
+
+    def _example(self) -> "pd.DataFrame":
+        """In types that JSON can hold."""
+        import pandas as pd
+
+        columns = {}
+        for feature in self.encoding.features:
+            values = self.example.column(feature.name)
+            if feature.kind != "number":
+                columns[feature.name] = values.cast(pa.string()).to_pylist()
+            elif pa.types.is_integer(values.type) or pa.types.is_boolean(values.type):
+                columns[feature.name] = values.to_pylist()
+            else:
+                columns[feature.name] = feature.encode(values).tolist()
+        return pd.DataFrame(columns)
+
+
+def _copy_portable_code(parent: Path) -> Path:
+    """A package named by its contents, so that models of different releases can share a process."""
+    sources = {name: (_PACKAGE / name).read_bytes() for name in _PORTABLE_FILES}
+    package = parent / f"raygpu_model_{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}"
+    for name, source in sources.items():
+        (package / name).parent.mkdir(parents=True)
+        (package / name).write_bytes(source)
+        for folder in Path(name).parents:
+            (package / folder / "__init__.py").touch()
+    return package
+
+
+def _version(name: str) -> str:
+    try:
+        return version(name)
+    except ModuleNotFoundError:
+        return version(f"{name}-cpu")

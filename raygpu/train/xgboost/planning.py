@@ -1,0 +1,140 @@
+"""Deciding, before any worker starts, what will be trained on what."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raygpu import settings
+from raygpu.console import counted
+from raygpu.data.prepare import Prepared, prepare
+from raygpu.errors import DataError, InvalidOption, NotEnoughGPUs
+from raygpu.hardware.nodes import Node
+from raygpu.train.xgboost import metrics, params
+from raygpu.train.xgboost.sizing import Pool, Shape, Sizing, size
+
+if TYPE_CHECKING:
+    from raygpu.train.xgboost.trainer import XGBoost
+
+Searched = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    data: Prepared
+    metrics: list[str]
+    pool: Pool
+    sizing: Sizing
+    device: str  # where the arithmetic is really done
+
+    def summary(self) -> str:
+        data, label = self.data, self.data.encoding.label
+        what = {
+            "binary": f"{label.name} = {label.categories[-1] if label.categories else ''}",
+            "multiclass": f"{label.name} ({len(label.categories)} classes)",
+            "regression": f"{label.name} (regression)",
+        }[data.task]
+        return (
+            f"predicting {what} from {counted(len(data.encoding.features), 'feature')}, with "
+            f"{len(data.train):,} training and {len(data.validation):,} validation rows.\n"
+            f"{self.sizing.summary(self.pool)}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        described = self.data.describe()
+        return {
+            **{name: described[name] for name in ("task", "rows", "warnings")},
+            "features": self.data.encoding.names,
+            "metric": self.metrics[0],
+            "device": self.device,
+            "gpus": self.pool.gpus,
+            **asdict(self.sizing),
+        }
+
+
+def make_plan(
+    trainer: "XGBoost",
+    nodes: Sequence[Node],
+    scratch: Path,
+    *,
+    trials: int,
+    concurrent: int | None,
+    workers: int | None,
+    searched: Searched,
+    gpus: int | None,
+) -> Plan:
+    """`gpus` is a launch's allotment. None, in a plain Ray driver, allows all of the nodes'."""
+    # A launch's nodes say whether they are simulated. In a plain Ray driver, the user does.
+    is_rehearsal = nodes[0].simulated or (gpus is None and settings.simulate_by_default())
+    pool = _pool(trainer, nodes, gpus, is_rehearsal)
+    data = prepare(trainer.data, scratch)
+    chosen = metrics.choose(data.task, trainer.metrics)
+    _check_against_data(trainer, data, chosen, searched)
+    sizing = size(
+        _shape(data, {**{k: [v] for k, v in trainer.params.items()}, **searched}),
+        pool,
+        trials=trials,
+        workers=workers,
+        concurrent=concurrent,
+        external_memory=trainer.external_memory,
+        free_disk=shutil.disk_usage(scratch).free,
+    )
+    if sizing.workers > min(len(data.train), len(data.validation)):
+        raise DataError(
+            f"{sizing.workers} workers can't share {len(data.train)} training and "
+            f"{len(data.validation)} validation rows. Use fewer workers."
+        )
+    return Plan(data, chosen, pool, sizing, "cuda" if pool.gpus and not is_rehearsal else "cpu")
+
+
+def _pool(trainer: "XGBoost", nodes: Sequence[Node], gpus: int | None, is_rehearsal: bool) -> Pool:
+    device = str(trainer.params.get("device", ""))
+    pool = Pool.of(nodes, 0 if device == "cpu" else gpus, trainer.memory)
+    if device not in ("", "cpu") and not pool.gpus and not is_rehearsal:
+        raise NotEnoughGPUs(
+            f"asked for device={device!r}; there is no GPU here, only {pool}.\n"
+            "Launch with GPUs, leave device out, or set RAYGPU_SIMULATE=1 to rehearse on CPUs."
+        )
+    return pool
+
+
+def _check_against_data(
+    trainer: "XGBoost", data: Prepared, chosen: Sequence[str], searched: Searched
+) -> None:
+    classes = len(data.encoding.label.categories)
+    if int(trainer.params.get("num_class", classes)) != classes:
+        raise InvalidOption(
+            f"num_class is {trainer.params['num_class']}, but the label has {classes} classes. "
+            "Leave it out."
+        )
+    for objective in searched.get("objective", ()):
+        if params.task_of(objective) != data.task:
+            raise InvalidOption(f"The objective {objective!r} is not for a {data.task} task.")
+    if {"auc", "aucpr"} & set(chosen) and data.validation_classes < 2:
+        raise DataError(
+            "The validation rows are all of one class, so they have no auc. "
+            "Give other rows, or choose logloss as the metric."
+        )
+    params.for_booster(trainer.params, data.task, classes, data.encoding.names, 0)
+
+
+def _shape(data: Prepared, values: Searched) -> Shape:
+    """For the hungriest trial that the search could propose."""
+
+    def most(name: str, default: int) -> int:
+        numbers = [int(v) or 2**30 for v in values.get(name, ()) if isinstance(v, int | float)]
+        return max(1, max(numbers, default=default))
+
+    methods = [
+        {name: v} for name in ("booster", "tree_method", "updater") for v in values.get(name, ())
+    ]
+    return Shape(
+        rows=len(data.train) + len(data.validation),
+        columns=len(data.encoding.features),
+        outputs=len(data.encoding.label.categories) if data.task == "multiclass" else 1,
+        has_missing=data.has_missing,
+        max_bin=min(most("max_bin", 256), max(256, len(data.train))),
+        max_depth=most("max_depth", 6),
+        is_binned=not any(map(params.needs_raw_values, methods)),
+    )

@@ -1,0 +1,200 @@
+"""The XGBoost trainer."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from raygpu import settings
+from raygpu.data.labels import TASKS, Task
+from raygpu.data.prepare import DataSpec
+from raygpu.data.sources import Source
+from raygpu.data.text import TextOptions
+from raygpu.errors import ClusterError, InvalidOption
+from raygpu.hardware.nodes import live_nodes
+from raygpu.train.checks import check_count, check_seconds
+from raygpu.train.protocols import Job
+from raygpu.train.results import Result
+from raygpu.train.training import Campaign, NoSearch, train
+from raygpu.train.xgboost import metrics
+from raygpu.train.xgboost import params as parameters
+from raygpu.train.xgboost.planning import Searched, make_plan
+
+
+class XGBoost:
+    """Gradient boosting on a table, over the GPUs of the Ray cluster, or its CPUs if it has none.
+
+    Args:
+        data: A CSV or Parquet file, folder or glob, a pandas or Arrow table, or a Ray Dataset.
+        label: The column to predict.
+        params: Any of XGBoost's own parameters.
+        rounds: Boosting rounds. Without it, up to 500, stopping after 20 that bring nothing.
+        workers: Processes that share one model's data. Without it, the fewest that fit.
+        validation: Data to score on. Without it, `holdout` of the rows are set aside by `seed`.
+        metric: What to optimise. Without it, auc, mlogloss or rmse, by the task.
+        early_stopping: Stop after this many rounds without a better score, and keep the best.
+        features: The columns to learn from. Without it, all but `drop` and the id-like ones.
+        weight: The column that holds each row's weight.
+        task: binary, multiclass or regression. Without it, inferred from the label.
+        text: How to read a CSV file, where that can't be detected.
+        memory: Bytes that one GPU, or one node's CPU workers, may use.
+        external_memory: Whether binned data is paged in. Without it, only when it doesn't fit.
+        checkpoint_every: Seconds between a running trial's checkpoints.
+        stall_timeout: Seconds after which workers that don't answer count as lost.
+        track: Whether to log to MLflow.
+    """
+
+    def __init__(
+        self,
+        data: Source,
+        label: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        rounds: int | None = None,
+        workers: int | None = None,
+        validation: Source | None = None,
+        holdout: float = 0.25,
+        metric: str | None = None,
+        early_stopping: int | None = None,
+        features: Sequence[str] | None = None,
+        drop: Sequence[str] = (),
+        weight: str | None = None,
+        task: Task | None = None,
+        seed: int = 0,
+        text: TextOptions | None = None,
+        memory: int | None = None,
+        external_memory: bool | None = None,
+        checkpoint_every: float = 30,
+        stall_timeout: float = 1800,
+        track: bool = True,
+    ) -> None:
+        self.params = parameters.plain(params or {})
+        parameters.check_names(list(self.params))
+        counts = {"rounds": rounds, "workers": workers, "early_stopping": early_stopping}
+        for name, count in {**counts, "memory": memory}.items():
+            check_count(name, count)
+        check_count("seed", seed, least=0)
+        check_seconds("checkpoint_every", checkpoint_every)
+        check_seconds("stall_timeout", stall_timeout)
+        if not (isinstance(holdout, float) and 0 < holdout < 1):
+            raise InvalidOption(f"holdout is {holdout!r}. It must be a fraction between 0 and 1.")
+        self.metrics = _metrics(metric, self.params.get("eval_metric", []))
+        self.data = DataSpec(
+            data=data,
+            label=str(label),
+            validation=validation,
+            holdout=holdout,
+            features=None if features is None else _names(features),
+            drop=_names(drop),
+            weight=weight,
+            task=_task(task, self.params.get("objective")),
+            seed=int(seed),
+            text=text,
+        )
+        self.rounds = rounds and int(rounds)
+        self.workers = workers and int(workers)
+        self.early_stopping = early_stopping and int(early_stopping)
+        self.memory = memory
+        self.external_memory = external_memory
+        self.checkpoint_every = checkpoint_every
+        self.stall_timeout = stall_timeout
+        self.track = track
+
+    def fit(
+        self,
+        *,
+        register: str | None = None,
+        resume: str | None = None,
+        time_budget: float | None = None,
+    ) -> Result:
+        """Train one model.
+
+        Args:
+            register: A name in MLflow's model registry, which gets the model as a new version.
+            resume: The id of an earlier fit with the same data and parameters, to go on with.
+            time_budget: Seconds after which to stop and keep what there is.
+        """
+        campaign = Campaign(trials=1, register=register, resume=resume, time_budget=time_budget)
+        return train(self, NoSearch(), campaign).best
+
+    def default_space(self) -> dict[str, Any]:
+        """What a sweep searches when given no space: these, less the parameters that are set."""
+        return {name: _SPACE[name] for name in _SPACE if not self.holds_fixed(name)}
+
+    def first_guess(self) -> dict[str, Any]:
+        """Where a search of the default space starts."""
+        return {name: _FIRST_GUESS[name] for name in self.default_space()}
+
+    def holds_fixed(self, name: str) -> bool:
+        if name == "rounds":
+            return self.rounds is not None
+        return parameters.canonical(name) in map(parameters.canonical, self.params)
+
+    def check_searched(self, searched: Searched) -> None:
+        parameters.check_names([name for name in searched if name != "rounds"])
+        for rounds in searched.get("rounds", ()):
+            check_count("rounds in the space", rounds)
+        for name in searched.keys() & set(parameters.NOT_SEARCHABLE):
+            raise InvalidOption(f"{name} can't be searched. Move it to the trainer's params.")
+
+    def prepare(
+        self,
+        scratch: Path,
+        *,
+        trials: int,
+        concurrent: int | None,
+        workers: int | None,
+        searched: Searched,
+    ) -> Job:
+        import ray
+
+        from raygpu.train.xgboost.job import XGBoostJob
+
+        if not ray.is_initialized():
+            raise ClusterError(
+                "Training needs a Ray cluster, and this process isn't connected to one. Call it "
+                "inside a function decorated with @ray_launch, or call ray.init() first."
+            )
+        plan = make_plan(
+            self,
+            live_nodes(ray.nodes()),
+            scratch,
+            trials=trials,
+            concurrent=concurrent,
+            workers=self.workers or workers,
+            searched=searched,
+            gpus=settings.allotted_gpus(),
+        )
+        return XGBoostJob(self, plan, scratch)
+
+
+_SPACE = {
+    "learning_rate": {"loguniform": [0.03, 0.3]},
+    "max_depth": {"randint": [3, 11]},
+    "min_child_weight": {"loguniform": [0.5, 32]},
+    "subsample": {"uniform": [0.6, 1]},
+    "colsample_bytree": {"uniform": [0.4, 1]},
+    "reg_lambda": {"loguniform": [0.1, 30]},
+}
+_FIRST_GUESS = dict(zip(_SPACE, (0.1, 6, 1.0, 1.0, 1.0, 1.0), strict=True))
+
+
+def _metrics(metric: str | None, eval_metric: str | list[str]) -> list[str]:
+    # XGBoost stops early on the last of its eval_metric, so that is the one optimised.
+    listed = [eval_metric] if isinstance(eval_metric, str) else eval_metric[::-1]
+    wanted = [metric, *listed] if metric else listed
+    for name in wanted:
+        metrics.check_name(name)
+    return wanted
+
+
+def _task(task: Task | None, objective: str | None) -> Task | None:
+    if task not in (None, *TASKS):
+        raise InvalidOption(f"task is {task!r}. It must be one of: {', '.join(TASKS)}.")
+    implied = parameters.task_of(str(objective)) if objective else task
+    if task and implied != task:
+        raise InvalidOption(f"task is {task}, but the objective {objective} is for {implied}.")
+    return implied
+
+
+def _names(columns: Sequence[str]) -> list[str]:
+    return [columns] if isinstance(columns, str) else [str(name) for name in columns]

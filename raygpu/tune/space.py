@@ -1,0 +1,138 @@
+"""A search space, from Ray Tune's samplers or from YAML that is named after them."""
+
+import contextlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from raygpu.errors import InvalidOption, suggest
+
+# Each takes [low, high], and those that begin with q take a step too. As in Tune, an integer's
+# high end is left out unless there is a step.
+_RANGES = ("uniform", "loguniform", "randint", "lograndint", "quniform", "qrandint")
+SAMPLERS = (*_RANGES, "choice")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    sampler: str
+    arguments: Sequence[Any]
+
+    @classmethod
+    def parse(cls, name: str, given: object) -> Self:
+        """A Tune sampler, {sampler: arguments}, or a plain value to hold fixed."""
+        if type(given).__module__.startswith("ray.tune"):
+            given = _from_tune(name, given)
+        if not isinstance(given, Mapping):
+            if isinstance(given, list):
+                raise InvalidOption(f"In the space, {name} is a list. Write {{choice: {given}}}.")
+            given = {"choice": [given]}
+        sampler = next(iter(given), "")
+        if len(given) != 1 or sampler not in SAMPLERS:
+            raise InvalidOption(
+                f"In the space, {name} is {dict(given)}.{suggest(str(sampler), SAMPLERS)} "
+                f"Give it one sampler out of: {', '.join(SAMPLERS)}."
+            )
+        dimension = cls(sampler, _arguments(name, given[sampler]))
+        if problem := dimension._problem():
+            raise InvalidOption(f"In the space, {name} has {sampler}: {given[sampler]}. {problem}.")
+        return dimension
+
+    @property
+    def is_integer(self) -> bool:
+        return self.sampler.endswith("randint")
+
+    def extremes(self) -> Sequence[Any]:
+        """The choices, or the lowest and highest values that can be drawn."""
+        if self.sampler == "choice":
+            return self.arguments
+        low, high, *step = self.arguments
+        return [low, high - 1] if self.is_integer and not step else [low, high]
+
+    def _problem(self) -> str | None:
+        values = self.arguments
+        if self.sampler == "choice":
+            return None if values else "It needs at least one choice"
+        has_step = self.sampler.startswith("q")
+        kinds = (int,) if self.is_integer else (int, float)
+        if len(values) != 2 + has_step or any(type(v) not in kinds for v in values):
+            numbers = "whole numbers" if self.is_integer else "numbers"
+            return f"It needs [low, high{', step' * has_step}] as {numbers}"
+        if not (all(map(math.isfinite, values)) and values[0] < values[1]):
+            return "Its low end must be under its high end, and both finite"
+        if self.sampler.startswith("log") and values[0] <= 0:
+            return "A logarithmic range must start above 0"
+        return "Its step must be above 0" if has_step and values[2] <= 0 else None
+
+
+Space = dict[str, Dimension]
+
+
+def parse_space(given: object) -> Space:
+    if not isinstance(given, Mapping) or not given:
+        raise InvalidOption(
+            "The space must name at least one parameter with its range, such as "
+            "learning_rate: {uniform: [0.01, 0.3]}."
+        )
+    return {str(name): Dimension.parse(str(name), value) for name, value in given.items()}
+
+
+def read_space(path: Path) -> dict[str, Any]:
+    """A space file's contents, checked."""
+    import yaml
+
+    try:
+        given: dict[str, Any] = yaml.safe_load(path.read_bytes())
+        keys = (
+            [key.value for key, _ in yaml.compose(path.read_bytes()).value]
+            if parse_space(given)
+            else []
+        )
+    except (OSError, yaml.YAMLError, InvalidOption) as error:
+        raise InvalidOption(f"Can't use the space file {path}: {error}") from None
+    for name in {name for name in keys if keys.count(name) > 1}:
+        raise InvalidOption(f"The space file {path} names {name} twice. Keep one of them.")
+    return given
+
+
+def _arguments(name: str, given: object) -> list[Any]:
+    if not isinstance(given, list | tuple):
+        raise InvalidOption(f"In the space, {name}'s sampler has {given!r}. Give it a list.")
+    try:
+        plain = json.loads(json.dumps(given, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidOption(
+            f"In the space, {name} may hold only numbers, text and lists."
+        ) from None
+    return [_number(value) for value in plain]
+
+
+def _number(value: Any) -> Any:
+    """YAML reads 1e-3 as text."""
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    return value
+
+
+def _from_tune(name: str, domain: Any) -> dict[str, Any]:
+    from ray.tune.search import sample
+
+    if isinstance(domain, sample.Categorical):
+        return {"choice": domain.categories}
+    sampler, step = domain.get_sampler() if isinstance(domain, sample.Domain) else None, []
+    if isinstance(sampler, sample.Quantized):
+        is_plain = isinstance(domain, sample.Integer) and sampler.q == 1
+        sampler, step = sampler.sampler, [] if is_plain else [sampler.q]
+    is_log = isinstance(sampler, sample.LogUniform)
+    is_range = isinstance(domain, sample.Float | sample.Integer)
+    if (
+        not is_range
+        or not isinstance(sampler, sample.Uniform | sample.LogUniform)
+        or (is_log and step)
+    ):
+        raise InvalidOption(f"In the space, {name}'s sampler is not one of: {', '.join(SAMPLERS)}.")
+    kind = "randint" if isinstance(domain, sample.Integer) else "uniform"
+    return {f"{'q' * len(step)}{'log' * is_log}{kind}": [domain.lower, domain.upper, *step]}

@@ -1,0 +1,58 @@
+"""A function call, with all that the cluster needs to run it."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import BinaryIO, Literal, Self
+
+from raygpu import settings
+from raygpu.errors import ClusterError
+from raygpu.hardware.resources import Resources
+from raygpu.wire import frames
+
+# once: one actor. per_gpu: an actor for each GPU. script: in the entry point, with no cluster.
+Mode = Literal["once", "per_gpu", "script"]
+
+
+def current_versions() -> dict[str, str]:
+    """The versions that must agree before one process can unpickle what another pickled."""
+    from importlib.metadata import version
+
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return {"Python": python, "Ray": version("ray"), "raygpu": settings.VERSION}
+
+
+@dataclass(frozen=True)
+class Call:
+    """Never written to disk, since `env` and the arguments may hold secrets."""
+
+    name: str
+    mode: Mode
+    resources: Resources
+    timeout: float | None
+    working_dir: str
+    import_paths: list[str]
+    env: Mapping[str, str] = field(repr=False)
+    payload: bytes = field(repr=False)  # the pickled (function, args, kwargs)
+    versions: Mapping[str, str] = field(default_factory=current_versions)
+
+    def pack(self) -> list[bytes]:
+        header = asdict(replace(self, payload=b""))
+        del header["payload"]
+        return frames.pack(header, [self.payload])
+
+    @classmethod
+    def read(cls, stream: BinaryIO) -> Self:
+        header, (payload,) = frames.read(stream)
+        return cls(resources=Resources(**header.pop("resources")), payload=payload, **header)
+
+    def check_versions(self) -> None:
+        differences = [
+            f"{name} {self.versions.get(name)} at the caller and {here} on the cluster"
+            for name, here in current_versions().items()
+            if self.versions.get(name) != here
+        ]
+        if differences:
+            raise ClusterError(
+                f"The versions differ: {'; '.join(differences)}. Install the same on both."
+            )

@@ -1,0 +1,74 @@
+"""What a run reports while it runs. Each event is one line of JSON."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+# Starts a line of a worker's output that is an event and not text.
+MARK = "::raygpu-event::"
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    stream: Literal["out", "err"] = "err"
+    source: str = ""  # "rank 3", or a Ray actor's name
+
+    def __str__(self) -> str:
+        return f"[{self.source}] {self.text}" if self.source else self.text
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+    done: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Started:
+    """The GPUs are there, and the function is about to run."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    readings: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Traceback:
+    """How the run failed. Kept in the log, but not shown to a caller who gets the exception."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Event = Line | Progress | Started | Usage | Traceback
+
+_KINDS: dict[str, type[Event]] = {
+    "line": Line,
+    "progress": Progress,
+    "started": Started,
+    "usage": Usage,
+    "traceback": Traceback,
+}
+
+
+def note(text: str) -> Line:
+    """A line in which raygpu itself speaks."""
+    return Line(text, "err", "raygpu")
+
+
+def encode(event: Event) -> str:
+    return json.dumps({"event": type(event).__name__.lower(), **asdict(event)})
+
+
+def decode(text: str) -> Event:
+    """Anything that is not an event, such as a crashing process's last words, is a plain line."""
+    try:
+        fields = json.loads(text)
+        return _KINDS[fields.pop("event")](**fields)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return Line(text.rstrip("\n"))

@@ -1,0 +1,125 @@
+"""Pickling that refuses what would arrive dead, and names what can't be pickled."""
+
+import inspect
+import io
+import marshal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+
+from raygpu.errors import NotSerializable
+
+_SEARCH_DEPTH = 6
+
+
+def dump_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> bytes:
+    try:
+        return _dumps((function, args, kwargs))
+    except Exception as error:
+        name = getattr(function, "__name__", "the function")
+        suspects = {
+            name: function,
+            **{f"argument {position}": arg for position, arg in enumerate(args, 1)},
+            **{f"argument {key!r}": arg for key, arg in kwargs.items()},
+        }
+        advice = "Create it inside the function, and pass plain data such as its path."
+        raise _explain(f"Can't send {name} to the cluster", suspects, error, advice) from None
+
+
+def dump_result(value: object) -> bytes:
+    try:
+        return _dumps(value)
+    except Exception as error:
+        advice = "Return plain data instead, such as its value or the path it was saved to."
+        raise _explain("Can't return the result", {"result": value}, error, advice) from None
+
+
+def dump_exception(error: BaseException) -> bytes:
+    """The exception with its frames and causes. Empty if it can't be pickled."""
+    from tblib import pickling_support
+
+    try:
+        pickling_support.install(error)
+        return _dumps(error)
+    except Exception:
+        return b""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        if what := _tied_to_cluster(obj):
+            raise NotSerializable(f"{what} works only on the cluster that made it")
+        if isinstance(obj, CodeType):
+            # cloudpickle would drop the file's name, and with it the traceback's source lines.
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def _dumps(obj: object) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(obj)
+    return buffer.getvalue()
+
+
+def _tied_to_cluster(obj: object) -> str | None:
+    if (ray := sys.modules.get("ray")) is None:
+        return None
+    if isinstance(obj, ray.ObjectRef | ray.ObjectRefGenerator):
+        return "a Ray ObjectRef (ray.get gives its value)"
+    if isinstance(obj, ray.actor.ActorHandle):
+        return "a Ray actor handle"
+    datasets = sys.modules.get("ray.data.dataset")
+    if datasets and isinstance(obj, datasets.MaterializedDataset):
+        return "a materialized Ray Dataset (write_parquet or to_pandas gives its rows)"
+    return None
+
+
+def _explain(
+    failure: str, suspects: Mapping[str, object], error: Exception, advice: str
+) -> NotSerializable:
+    trail = " -> ".join(_trail(suspects, set(), _SEARCH_DEPTH))
+    return NotSerializable(f"{failure}, because of {trail or 'a value in it'}: {error}.\n{advice}")
+
+
+def _trail(suspects: Mapping[str, object], seen: set[int], depth: int) -> Iterator[str]:
+    """The names that lead to the innermost value that can't be pickled."""
+    for name, value in suspects.items():
+        if id(value) not in seen and not _can_pickle(value):
+            yield name
+            if depth and not _tied_to_cluster(value):
+                yield from _trail(_contents(value), seen | {id(value)}, depth - 1)
+            return
+
+
+def _contents(value: object) -> Mapping[str, object]:
+    if isinstance(value, FunctionType):
+        used = set(_names(value.__code__))
+        globals_ = {name: item for name, item in value.__globals__.items() if name in used}
+        captured = globals_ | dict(inspect.getclosurevars(value).nonlocals)
+        return {f"variable {name!r}": item for name, item in captured.items()}
+    if isinstance(value, dict):
+        return {f"item {key!r}": item for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return {f"item {index}": item for index, item in enumerate(value)}
+    attributes = getattr(value, "__dict__", {})
+    return {f"attribute {name!r}": item for name, item in attributes.items() if name[:2] != "__"}
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        _dumps(value)
+    except Exception:
+        return False
+    return True
