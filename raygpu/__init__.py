@@ -1,14 +1,36 @@
 """Run a Python function on GPUs with one decorator.
 
-Importing this package loads none of Ray, MLflow or XGBoost.
+Names load on first use, since each of a run's processes imports this package.
 """
 
-from raygpu import runtime
+import importlib
+from typing import TYPE_CHECKING
+
 from raygpu.errors import RayGPUError
-from raygpu.hardware.catalog import GPUType
-from raygpu.launch.function import Function, distributed, ray_launch
-from raygpu.launch.run import Run, get_run, list_runs
 from raygpu.settings import VERSION
+
+if TYPE_CHECKING:
+    from raygpu import runtime
+    from raygpu.hardware.catalog import GPUType
+    from raygpu.launch.function import Function, distributed, ray_launch
+    from raygpu.launch.run import Run, get_run, list_runs
+else:
+    _HOMES = {
+        "GPUType": "hardware.catalog",
+        **dict.fromkeys(("Function", "distributed", "ray_launch"), "launch.function"),
+        **dict.fromkeys(("Run", "get_run", "list_runs"), "launch.run"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "runtime":
+            return importlib.import_module("raygpu.runtime")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"raygpu.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'raygpu' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 __version__ = VERSION
 

@@ -1,6 +1,7 @@
 """Starting raygpu's helper processes, and telling them from every other process."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from typing import Any, Self
 
 import psutil
 
-POLL_SECONDS = 0.05
+_QUICKEST_POLL_SECONDS = 0.02
+_SLOWEST_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class ProcessId:
         """The process, if it is still alive."""
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(self.pid)
-            if abs(_started(process) - self.started) < 1.5 and _is_alive(process):
+            is_same = abs(_started(process) - self.started) < 1.5
+            if is_same and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
 
@@ -51,12 +54,17 @@ def start_module(
 
 def wait_until(condition: Callable[[], object], timeout: float) -> bool:
     """Poll until the condition holds. False if the time ran out first."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not condition():
-        if time.monotonic() >= deadline:
+        if (waited := time.monotonic() - began) >= timeout:
             return False
-        time.sleep(POLL_SECONDS)
+        time.sleep(min(_QUICKEST_POLL_SECONDS + waited / 200, _SLOWEST_POLL_SECONDS))
     return True
+
+
+def collect_garbage_rarely() -> None:
+    """For processes that run no user code: collections are a quarter of a large import's time."""
+    gc.set_threshold(200_000)
 
 
 def marked(variable: str, value: str) -> list[psutil.Process]:

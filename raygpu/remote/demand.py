@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import ray
 
-from raygpu import ray_internals
 from raygpu.errors import NotEnoughGPUs
+from raygpu.ray_internals import scheduler
 
 # Long enough for code that tries a request and withdraws it.
 PATIENCE_SECONDS = 4
@@ -58,15 +58,15 @@ def _room(bundle: Shape, node: Shape) -> float:
 
 
 def _requests() -> list[Sequence[Shape]]:
-    requests: list[Sequence[Shape]] = list(ray_internals.waiting_groups())
+    requests: list[Sequence[Shape]] = list(scheduler.waiting_groups())
     # A name with "_group_" is a share of a placement group, which is judged as a whole.
     singles = [
         [shape]
-        for shape in ray_internals.waiting_requests()
+        for shape in scheduler.waiting_requests()
         if not any("_group_" in name for name in shape)
     ]
     # Ray doesn't say whose these are, so they are ours for certain only when we are alone.
-    return requests + singles if singles and ray_internals.live_jobs() == 1 else requests
+    return requests + singles if singles and scheduler.live_jobs() == 1 else requests
 
 
 def _describe(shapes: Sequence[Shape]) -> str:

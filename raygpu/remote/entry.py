@@ -6,6 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
+from raygpu.processes import collect_garbage_rarely
 from raygpu.remote.environment import WorkerEnvironment
 from raygpu.remote.invoke import invoke
 from raygpu.remote.output import Relay
@@ -30,7 +31,7 @@ def main(outcome_path: Path) -> None:
         outcome = Outcome.raised(error)
     files.write_atomically(outcome_path, *outcome.pack())
     relay.flush()
-    # Ray frees a job's actors and GPUs when its driver is gone; a polite shutdown only takes longer.
+    # Ray frees a job's actors and GPUs when its driver is gone. A shutdown only takes longer.
     os._exit(0)
 
 
@@ -40,8 +41,10 @@ def _run(call: Call, relay: Relay) -> Outcome:
         environment.apply()
         relay.emit(events.Started())
         return invoke(call.payload)
+    collect_garbage_rarely()
     # Read when Ray is imported. Ranks print the same lines on purpose, so none may be dropped.
     os.environ.update(RAY_DEDUP_LOGS="0", RAY_COLOR_PREFIX="0")
+    os.environ["TQDM_DISABLE"] = "1"  # Ray would redraw its workers' bars here, into the log
     from raygpu.remote.execution import execute
 
     return execute(call, environment, relay)

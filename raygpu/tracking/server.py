@@ -1,7 +1,6 @@
 """The tracker process: each connection builds one recorder and calls its methods."""
 
 import contextlib
-import gc
 import importlib
 import os
 import re
@@ -12,6 +11,8 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 from typing import Any
 
+from raygpu.processes import collect_garbage_rarely
+
 # To close runs after the parent's death, and still be gone soon after it.
 _FAREWELL_SECONDS = 10
 _LONGEST_MESSAGE = 300
@@ -19,6 +20,7 @@ _loading = threading.Lock()
 
 
 def main() -> None:
+    collect_garbage_rarely()
     key = sys.stdin.readline().strip().encode()
     listener = Listener(("127.0.0.1", 0), authkey=key, backlog=16)
     print(listener.address[1], flush=True)
@@ -55,14 +57,8 @@ def _serve(connection: Connection) -> None:
 
 def _load(name: str) -> Any:
     module, attribute = name.split(":")
-    with _loading:
-        # Collections take a quarter of MLflow's import time, and find nothing to free.
-        gc.disable()
-        try:
-            return getattr(importlib.import_module(module), attribute)
-        finally:
-            gc.freeze()
-            gc.enable()
+    with _loading:  # MLflow's imports are circular, and two threads in them can deadlock
+        return getattr(importlib.import_module(module), attribute)
 
 
 def _attempt(recorder: object, method: str, args: tuple[object, ...]) -> tuple[bool, object]:

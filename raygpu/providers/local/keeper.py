@@ -10,7 +10,7 @@ import threading
 import traceback
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -18,7 +18,11 @@ from raygpu import processes
 from raygpu.hardware import host
 from raygpu.hardware.nodes import Node
 from raygpu.processes import ProcessId
+from raygpu.providers.local.dashboard import LazyDashboard
 from raygpu.providers.local.state import ClusterFiles, State
+
+if TYPE_CHECKING:
+    from raygpu.ray_internals.node import LoopbackNode
 
 _PR_SET_CHILD_SUBREAPER = 36
 _OWNER_POLL_SECONDS = 0.2
@@ -27,6 +31,7 @@ _SMALLEST_OBJECT_STORE = 80 * 2**20
 
 
 def main(folder: Path) -> None:
+    processes.collect_garbage_rarely()
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     _adopt_orphans()
@@ -50,22 +55,29 @@ def main(folder: Path) -> None:
 
 def _start(paths: ClusterFiles, state: State, stop: threading.Event) -> None:
     try:
-        address = None
-        for local in state.nodes:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(local["devices"])
-            address = _start_node(Node(**local["node"]), address, state)
-        paths.write(replace(state, address=address))
+        dashboard = LazyDashboard()
+        os.environ["RAY_API_SERVER_ADDRESS"] = dashboard.url
+        head = _start_node(state.nodes[0], None, state)
+        for local in state.nodes[1:]:
+            _start_node(local, head, state)
+        paths.write(replace(state, address=head.gcs_address))
     except BaseException:
         traceback.print_exc()
         stop.set()
+        return
+    with contextlib.suppress(Exception), contextlib.closing(dashboard):
+        dashboard.serve(head.start_dashboard, Path(state.temp_dir))
     threading.Event().wait()
 
 
-def _start_node(node: Node, head_address: str | None, state: State) -> str:
-    from raygpu import ray_internals
+def _start_node(local: dict[str, Any], head: "LoopbackNode | None", state: State) -> "LoopbackNode":
+    # Here, so that the keeper can be found and stopped while Ray loads.
+    from raygpu.ray_internals.node import LoopbackNode
 
-    return ray_internals.start_node(
-        head_address=head_address,
+    node = Node(**local["node"])
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(local["devices"])
+    return LoopbackNode(
+        head=head,
         temp_dir=state.temp_dir,
         cpus=int(node.cpus),
         gpus=node.gpus,
@@ -85,8 +97,6 @@ def _system_config() -> dict[str, Any]:
         "num_workers_soft_limit": host.usable_cores(),
         "worker_niceness": 0,
         "enable_metrics_collection": False,
-        # Nothing reads these without a dashboard.
-        "task_events_report_interval_ms": 0,
     }
 
 

@@ -10,6 +10,9 @@ from raygpu.data.split import Rows
 
 @dataclass(frozen=True)
 class Assignment:
+    # Over all workers, so that each makes the same choices and so the same collective calls.
+    all_train_rows: int
+    mean_validation_rows: int
     train: Rows
     validation: Rows
     encoding: Encoding

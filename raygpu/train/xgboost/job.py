@@ -105,6 +105,8 @@ class XGBoostJob:
         shares = zip(data.train.shares(count), data.validation.shares(count), strict=True)
         return [
             Assignment(
+                all_train_rows=len(data.train),
+                mean_validation_rows=len(data.validation) // count,
                 train=train,
                 validation=validation,
                 encoding=data.encoding,

@@ -14,14 +14,18 @@ import xgboost
 from raygpu.data.encoding import Column, Floats
 from raygpu.data.split import Rows
 from raygpu.errors import DataError, InvalidOption
+from raygpu.train.xgboost import summary
 from raygpu.train.xgboost.assignment import Assignment
 
-# XGBoost reads its input four times. A share up to this size is decoded only once.
+# XGBoost reads its input several times. A share up to this size is decoded only once.
 CACHE_BYTES = 256 * 2**20
 # In external memory a block becomes a page, and small pages train slowly.
 _CELLS_PER_PAGE = 2**24
+# Validation rows are quicker to load and to score unbinned, at 8 bytes a cell.
+_MOST_UNBINNED_CELLS = 2**23
 
 Block = dict[str, Floats]
+Source = Callable[[], Iterator[Block]]  # each call reads from the start
 
 
 @dataclass(frozen=True)
@@ -37,37 +41,59 @@ def load(assignment: Assignment, max_bin: int | None) -> Matrices:
         return Matrices(*(_unbinned(assignment, rows) for rows in shares))
     kind = xgboost.ExtMemQuantileDMatrix if assignment.external_memory else xgboost.QuantileDMatrix
     options: dict[str, Any] = {"max_bin": max_bin, "enable_categorical": True}
-    train = kind(_Feed(assignment, assignment.train), **options)
-    validation = kind(_Feed(assignment, assignment.validation), ref=train, **options)
+    source = _source(assignment, assignment.train)
+    train = kind(_Feed(assignment, source), ref=_bins(assignment, source, max_bin), **options)
+    del source
+    cells = assignment.mean_validation_rows * len(assignment.encoding.features)
+    if cells <= _MOST_UNBINNED_CELLS and not assignment.external_memory:
+        validation = _unbinned(assignment, assignment.validation)
+    else:
+        feed = _Feed(assignment, _source(assignment, assignment.validation))
+        validation = kind(feed, ref=train, **options)
     pa.default_memory_pool().release_unused()
     return Matrices(train, validation)
 
 
 class _Feed(xgboost.DataIter):
-    def __init__(self, assignment: Assignment, rows: Rows) -> None:
-        self._assignment = assignment
-        self._rows = rows
+    def __init__(self, assignment: Assignment, source: Source, *, may_page: bool = True) -> None:
+        self._source = source
+        self._feature_types = _feature_types(assignment)
         self._to_device = _device_mover(assignment)
-        size = len(rows) * len(assignment.encoding.features) * 4
-        self._should_cache = size <= CACHE_BYTES and not assignment.external_memory
-        self._cache: list[Block] | None = None
         self._blocks: Iterator[Block] | None = None
-        on_gpu = assignment.device == "cuda"
-        super().__init__(cache_prefix=_cache_prefix(assignment), on_host=on_gpu)
+        prefix = _cache_prefix(assignment) if may_page and assignment.external_memory else None
+        super().__init__(cache_prefix=prefix, on_host=assignment.device == "cuda")
 
     def reset(self) -> None:
         self._blocks = None
 
     def next(self, input_data: Callable[..., None]) -> bool:
-        if self._should_cache and self._cache is None:
-            self._cache = list(_blocks(self._assignment, self._rows))
-        if self._blocks is None:
-            self._blocks = iter(self._cache or _blocks(self._assignment, self._rows))
+        self._blocks = self._blocks or iter(self._source())
         if (block := next(self._blocks, None)) is None:
             return False
         arrays = {name: self._to_device(array) for name, array in block.items()}
-        input_data(**arrays, feature_types=_feature_types(self._assignment))
+        input_data(**arrays, feature_types=self._feature_types)
         return True
+
+
+def _source(assignment: Assignment, rows: Rows) -> Source:
+    size = len(rows) * len(assignment.encoding.features) * 4
+    if size > CACHE_BYTES or assignment.external_memory:
+        return lambda: _blocks(assignment, rows)
+    return list(_blocks(assignment, rows)).__iter__
+
+
+def _bins(assignment: Assignment, source: Source, max_bin: int) -> xgboost.DMatrix | None:
+    """A small matrix to take the bins from. None leaves them to XGBoost's own sketch."""
+    stride = summary.stride_for(assignment.all_train_rows, max_bin)
+    # Weights shape the quantiles, and a GPU sketches faster than a CPU sorts.
+    if stride is None or assignment.weight or _bins_on_gpu(assignment):
+        return None
+    is_category = [kind == "c" for kind in _feature_types(assignment)]
+    blocks = [
+        {"data": summary.summarise(b["data"], stride, max_bin, is_category)} for b in source()
+    ]
+    feed = _Feed(assignment, blocks.__iter__, may_page=False)
+    return xgboost.QuantileDMatrix(feed, max_bin=max_bin, enable_categorical=True)
 
 
 def _blocks(assignment: Assignment, rows: Rows) -> Iterator[Block]:
@@ -99,9 +125,13 @@ def _feature_types(assignment: Assignment) -> list[str]:
     return ["c" if feature.kind == "category" else "q" for feature in assignment.encoding.features]
 
 
+def _bins_on_gpu(assignment: Assignment) -> bool:
+    """XGBoost bins data where it lies, and moving it to a GPU takes CuPy."""
+    return assignment.device == "cuda" and importlib.util.find_spec("cupy") is not None
+
+
 def _device_mover(assignment: Assignment) -> Callable[[Floats], Any]:
-    """XGBoost bins data where it lies, so with CuPy that work moves to the GPU too."""
-    if assignment.device == "cuda" and importlib.util.find_spec("cupy"):
+    if _bins_on_gpu(assignment):
         import cupy
 
         return cupy.asarray  # type: ignore[no-any-return]
@@ -110,8 +140,6 @@ def _device_mover(assignment: Assignment) -> Callable[[Floats], Any]:
     return lambda array: array
 
 
-def _cache_prefix(assignment: Assignment) -> str | None:
-    if not assignment.external_memory:
-        return None
+def _cache_prefix(assignment: Assignment) -> str:
     Path(assignment.scratch).mkdir(parents=True, exist_ok=True)
     return str(Path(tempfile.mkdtemp(dir=assignment.scratch)) / "pages")

@@ -22,12 +22,22 @@ _REGRESSION = (
 # Ours: XGBoost's. The first of each task is its default.
 _BY_TASK: dict[Task, dict[str, str | None]] = {
     "binary": {
-        "auc": None, "aucpr": None, "logloss": "logloss", "accuracy": "error", "error": "error",
-        "rmse": "rmse", "mae": "mae",
+        "auc": None,
+        "aucpr": None,
+        "logloss": "logloss",
+        "accuracy": "error",
+        "error": "error",
+        "rmse": "rmse",
+        "mae": "mae",
     },
     "multiclass": {
-        "mlogloss": "mlogloss", "logloss": "mlogloss", "accuracy": "merror",
-        "merror": "merror", "error": "merror", "auc": None, "aucpr": None,
+        "mlogloss": "mlogloss",
+        "logloss": "mlogloss",
+        "accuracy": "merror",
+        "merror": "merror",
+        "error": "merror",
+        "auc": None,
+        "aucpr": None,
     },
     "regression": {name: name for name in _REGRESSION},
 }

@@ -17,16 +17,22 @@ if TYPE_CHECKING:
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")
 
 
+class _NoUnusedImports:
+    """XGBoost and Arrow import these if they can. That is most of a worker's start-up time and
+    idle memory, and no code in its process uses them."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name in ("sklearn", "pandas"):
+            raise ModuleNotFoundError(f"{name} is not loaded in XGBoost workers", name=name)
+
+
 class Worker:
     """Runs on the actor's main thread, since XGBoost's communicator belongs to one thread."""
 
     def __init__(self, threads: int) -> None:
         # Ray has set this from the actor's CPUs, and XGBoost never goes above it.
         os.environ["OMP_NUM_THREADS"] = str(threads)
-        # XGBoost and Arrow import these if they can. That is most of a worker's start-up time and
-        # idle memory, and no code in this process uses them.
-        for unused in ("sklearn", "pandas"):
-            sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _NoUnusedImports())
         import xgboost
 
         xgboost.set_config(nthread=threads)

@@ -1,0 +1,76 @@
+"""One sweep three ways: `raygpu sweep`, the stock Ray recipe, and XGBoost alone in one process.
+
+All three train the same trials on the same rows, with no pruning.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from measuring import RAYGPU, Measurement, measure, script
+from synthetic import LABEL, write_table
+
+from raygpu.console import format_table
+
+TRIALS, ROUNDS, DEPTH, WORKERS, CONCURRENT = 8, 25, 6, 2, 2
+
+
+def ours(train: Path, validation: Path, space: Path) -> Measurement:
+    data = [train, "--validation", validation, "--label", LABEL, "--metric", "logloss"]
+    search = ["--space", space, "--trials", TRIALS, "--no-prune"]
+    fixed = ["--rounds", ROUNDS, "--param", f"max_depth={DEPTH}"]
+    shape = ["--workers", WORKERS, "--concurrent", CONCURRENT, "--gpus", WORKERS * CONCURRENT]
+    return measure([*RAYGPU, "sweep", *data, *search, *fixed, *shape, "--simulate", "--json"])
+
+
+def main(rows: int, repeats: int, with_stock: bool) -> None:
+    runs: dict[str, list[Measurement]] = {"raygpu": [], "floor": []}
+    with tempfile.TemporaryDirectory() as folder:
+        train, validation = write_table(Path(folder, "table"), rows)
+        space = Path(folder, "space.yaml")
+        space.write_text("learning_rate: {uniform: [0.01, 0.3]}")
+        for _ in range(repeats):
+            runs["raygpu"].append(ours(train, validation, space))
+            tried = [trial["params"] for trial in runs["raygpu"][-1].json()["trials"]]
+            same = json.dumps([{**params, "rounds": ROUNDS} for params in tried])
+            runs["floor"].append(measure(script("floor.py", train, validation, same)))
+        if with_stock:
+            points = json.dumps([{"learning_rate": params["learning_rate"]} for params in tried])
+            options = ["--trials", TRIALS, "--rounds", ROUNDS, "--points", points]
+            runs["stock"] = [measure(script("stock_recipe.py", train.parent, *options))]
+    report(runs)
+
+
+def report(runs: dict[str, list[Measurement]]) -> None:
+    seconds = {name: median(run.seconds for run in each) for name, each in runs.items()}
+    peak = {name: max(run.peak_bytes for run in each) for name, each in runs.items()}
+    rows = [
+        [
+            name,
+            f"{seconds[name]:.1f}",
+            f"{peak[name] / 1e9:.2f}",
+            f"{loss(each[-1].json()):.5f}",
+            ", ".join(f"{run.seconds:.1f}" for run in each),
+        ]
+        for name, each in runs.items()
+    ]
+    print(format_table(["", "seconds", "peak GB", "logloss", "each run"], rows))
+    print(f"raygpu / floor, time:   {seconds['raygpu'] / seconds['floor']:.2f} (at most 1.5)")
+    if "stock" in runs:
+        print(f"stock / raygpu, time:   {seconds['stock'] / seconds['raygpu']:.1f} (at least 3)")
+        print(f"raygpu / stock, memory: {peak['raygpu'] / peak['stock']:.2f} (at most 0.4)")
+
+
+def loss(output: dict) -> float:
+    return output["loss"] if "loss" in output else output["best"]["metrics"]["logloss"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=500_000)
+    parser.add_argument("--repeats", type=int, default=3, help="of raygpu and the floor, in turn")
+    parser.add_argument("--no-stock", action="store_true", help="skip the slow stock recipe")
+    arguments = parser.parse_args()
+    main(arguments.rows, arguments.repeats, not arguments.no_stock)

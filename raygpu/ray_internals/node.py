@@ -1,0 +1,65 @@
+"""Starting a node's processes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+
+class LoopbackNode(Node):
+    """A Ray node on loopback and free ports, whose processes are children of this one.
+
+    The public ways to start a head always start its dashboard process, wanted or not, and give
+    it the same HOME as the workers. Here that is left to `start_dashboard`.
+    """
+
+    def __init__(
+        self,
+        *,
+        head: "LoopbackNode | None",
+        temp_dir: str,
+        cpus: int,
+        gpus: int,
+        memory: int,
+        object_store_memory: int,
+        resources: Mapping[str, float],
+        labels: Mapping[str, str],
+        system_config: Mapping[str, Any],
+    ) -> None:
+        params = RayParams(
+            gcs_address=head.gcs_address if head else None,
+            node_ip_address="127.0.0.1",
+            temp_dir=temp_dir,
+            num_cpus=cpus,
+            num_gpus=gpus,
+            memory=memory,
+            object_store_memory=object_store_memory,
+            resources=dict(resources),
+            labels=dict(labels),
+            dashboard_port=None,
+            dashboard_agent_listen_port=0,
+            no_monitor=True,
+            setup_worker_path=str(Path(__file__).with_name("setup_worker.py")),
+            # The nodes share a log folder, so a second monitor would send every line twice.
+            include_log_monitor=head is None,  # type: ignore[arg-type]
+            _system_config=None if head else dict(system_config),
+        )
+        super().__init__(params, head=head is None, shutdown_at_exit=False)
+
+    def start_dashboard(self) -> str:
+        """Returns its host and port."""
+        super().start_api_server(include_dashboard=True, raise_on_failure=True)
+        return str(self.webui_url)
+
+    def start_api_server(self, **_: Any) -> None:
+        self._webui_url = ""  # type: ignore[assignment]
+
+    def get_resource_and_label_spec(self) -> Any:
+        spec = super().get_resource_and_label_spec()
+        # Ray adds the type of device 0, which may not be among this node's devices.
+        for name in [name for name in spec.resources if name.startswith("accelerator_type:")]:
+            if name not in self._ray_params.resources:
+                del spec.resources[name]
+        return spec

@@ -1,0 +1,33 @@
+"""What Ray's scheduler is waiting to place."""
+
+import ray
+from ray._private.state import jobs
+from ray._private.worker import global_worker
+from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
+
+_GCS_TIMEOUT_SECONDS = 10
+
+
+def waiting_requests() -> list[dict[str, float]]:
+    """The resources of each kind of task or actor that is waiting for a node, in any job."""
+    client = global_worker.gcs_client  # type: ignore[attr-defined]
+    reply = GetClusterResourceStateReply.FromString(
+        client.get_cluster_resource_state(_GCS_TIMEOUT_SECONDS)
+    )
+    pending = reply.cluster_resource_state.pending_resource_requests
+    return [dict(entry.request.resources_bundle) for entry in pending]
+
+
+def waiting_groups() -> list[list[dict[str, float]]]:
+    """The bundles of each of this job's placement groups that is not yet placed."""
+    job = ray.get_runtime_context().get_job_id()
+    return [
+        list(group["bundles"].values())
+        for group_id, group in ray.util.placement_group_table().items()
+        if group["state"] == "PENDING" and group_id.endswith(job)
+    ]
+
+
+def live_jobs() -> int:
+    """How many drivers are connected to the cluster."""
+    return sum(not job["IsDead"] for job in jobs())
