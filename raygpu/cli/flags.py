@@ -10,7 +10,9 @@ from typing import Any
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each dataclass argument as its fields, and hand the command the dataclass."""
     parameters = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)
+    }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
     flat = [
         inner.replace(kind=inspect.Parameter.KEYWORD_ONLY)

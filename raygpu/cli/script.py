@@ -15,7 +15,7 @@ from raygpu.cli.output import AsJson, report, stdout_reserved
 from raygpu.errors import InvalidOption, RayGPUError
 from raygpu.launch import script_flags
 from raygpu.launch.options import Options
-from raygpu.launch.run import get_run
+from raygpu.launch.run import Run, get_run
 from raygpu.launch.script_flags import ScriptFlags
 
 
@@ -90,9 +90,9 @@ def _print_from_script(error: Exception, script: str) -> None:
     traceback.print_exception(type(error), error, frames)
 
 
-def _detached(argv: Sequence[str], overrides: Mapping[str, Any]) -> Any:
+def _detached(argv: Sequence[str], overrides: Mapping[str, Any]) -> Run[None]:
     from raygpu.launch.submission import Identity, Submission
 
-    call = (run_script, (argv, ScriptFlags(overrides)), {})
+    arguments, identity = (argv, ScriptFlags(overrides)), Identity(Path(argv[0]).name)
     options = Options(gpus=0, track=False, cluster="local")
-    return Submission(*call, "script", options, Identity(Path(argv[0]).name)).detach()
+    return Submission(run_script, arguments, {}, "script", options, identity).detach()

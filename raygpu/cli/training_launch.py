@@ -32,7 +32,7 @@ class TrainingLaunch:
         self._is_sweep = search is not None
         self._trainer = trainer
         self._prune = prune
-        self._space = search and search.ranges(trainer)
+        self._space = search.ranges(trainer) if search else None
         if search:
             checked_space(trainer, self._space)
         ledger = Ledger.find(_training_id(flags.resume)) if flags.resume else None

@@ -5,6 +5,7 @@ This file is copied into each saved model, so it imports nothing of raygpu.
 
 import contextlib
 import math
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -61,7 +62,9 @@ class Column:
         """Forgives what readers do to a category: " a" for "a", 1 for "01", True for "true"."""
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
-        spellings = [value, value.strip()] if isinstance(value, str) else [value]
+        spellings: list[object] = [value]
+        if isinstance(value, str):
+            spellings += [value.strip(), unicodedata.normalize("NFC", value.strip())]
         if not (isinstance(value, str) and pa.types.is_string(self._known.type)):
             spellings.append(_as_number(value))
         return next((self._by_spelling[s] for s in spellings if s in self._by_spelling), None)

@@ -49,7 +49,7 @@ def _plain(field: pa.Field) -> pa.Field:
     """One type for text, however the writer laid it out."""
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
     is_text = pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-    return pa.field(field.name, pa.string() if is_text else kind)
+    return field.with_type(pa.string() if is_text else kind).with_nullable(True)
 
 
 def _merged(schema: pa.Schema, other: pa.Schema, path: Path, first: Path) -> pa.Schema:

@@ -136,7 +136,8 @@ def _open(
 def _split(
     table: Table, label: Column, weight: str | None, holdout: Holdout
 ) -> tuple[Rows, Rows, int]:
-    train, validation, classes = [], [], set()
+    train, validation = [], []
+    classes: set[int] = set()
     for block in labels.label_blocks(table, label, weight):
         strata = labels.strata(block, label)
         validation.append(holdout.pick(strata))
@@ -146,7 +147,8 @@ def _split(
 
 
 def _labelled(table: Table, label: Column, weight: str | None) -> tuple[Rows, int]:
-    keep, classes = [], set()
+    keep = []
+    classes: set[int] = set()
     for block in labels.label_blocks(table, label, weight):
         strata = labels.strata(block, label)
         keep.append(strata >= 0)
@@ -164,8 +166,8 @@ def _unlabelled(table: Table, labelled: int) -> list[str]:
 def _require(validation: Table, names: Sequence[str], train: Table) -> None:
     if missing := [name for name in names if name not in validation.schema.names]:
         raise DataError(
-            f"The validation data ({validation.name}) lacks {missing[:20]}, which {train.name} has. "
-            "Add them there, or drop them."
+            f"The validation data ({validation.name}) lacks {missing[:20]}, which "
+            f"{train.name} has. Add them there, or drop them."
         )
 
 

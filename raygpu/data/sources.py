@@ -67,8 +67,8 @@ def _find_files(name: str) -> tuple[list[Path], Path | None]:
         return [path], None
     if (path / "_delta_log").is_dir():
         raise DataError(
-            f"{name} is a Delta table, which raygpu doesn't read: its files also hold deleted rows. "
-            "Export it to Parquet."
+            f"{name} is a Delta table, which raygpu doesn't read: its files also hold deleted "
+            "rows. Export it to Parquet."
         )
     if path.is_dir():
         found = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]

@@ -81,8 +81,12 @@ def node_selector(nodes: Iterable[Node]) -> dict[str, str]:
 
 def describe_gpus(names: Iterable[str | None]) -> str:
     """One name per GPU, as "4 x A10G, 2 x T4"."""
-    counts = Counter(type_name(name) if name else "GPU" for name in names)
-    return ", ".join(f"{count} x {name}" for name, count in counts.items()) or "no GPU"
+    counts = Counter(name and type_name(name) for name in names)
+    return ", ".join(count_gpus(count, name) for name, count in counts.items()) or "no GPU"
+
+
+def count_gpus(count: int, name: str | None) -> str:
+    return f"{count} x {name}" if name else f"{count} GPU{'s' * (count != 1)}"
 
 
 def describe_nodes(nodes: list[Node]) -> str:

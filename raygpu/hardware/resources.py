@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from raygpu.errors import NotEnoughGPUs
 from raygpu.hardware.catalog import name_words, type_name
-from raygpu.hardware.nodes import Node, describe_nodes
+from raygpu.hardware.nodes import Node, count_gpus, describe_nodes
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Resources:
     simulate: bool = False
 
     def __str__(self) -> str:
-        name = "-".join(name_words(self.gpu_type)) if self.gpu_type else "GPU"
-        text = f"{self.gpus} x {name}" if self.gpus else "CPUs only"
+        name = "-".join(name_words(self.gpu_type)) if self.gpu_type else None
+        text = count_gpus(self.gpus, name) if self.gpus else "CPUs only"
         if self.nodes and self.nodes > 1:
             text += f" on {self.nodes} nodes"
         if self.cpus_per_gpu:

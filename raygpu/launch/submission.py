@@ -124,5 +124,5 @@ class Submission:
 
 
 def _import_paths(options: Options) -> list[str]:
-    chosen = [options.folder()] if options.working_dir else []
-    return [str(Path(entry).absolute()) for entry in (*chosen, *sys.path)]
+    chosen = [str(options.folder())] if options.working_dir else []
+    return chosen + [str(Path(entry).absolute()) for entry in sys.path]

@@ -54,12 +54,12 @@ class LoopbackNode(Node):
         return str(self.webui_url)
 
     def start_api_server(self, **_: Any) -> None:
-        self._webui_url = ""  # type: ignore[assignment]
+        self._webui_url = ""
 
     def get_resource_and_label_spec(self) -> Any:
-        spec = super().get_resource_and_label_spec()
+        spec = super().get_resource_and_label_spec()  # type: ignore[no-untyped-call]
         # Ray adds the type of device 0, which may not be among this node's devices.
         for name in [name for name in spec.resources if name.startswith("accelerator_type:")]:
-            if name not in self._ray_params.resources:
+            if name not in (self._ray_params.resources or {}):
                 del spec.resources[name]
         return spec

@@ -3,7 +3,7 @@
 import ray
 from ray._private.state import jobs
 from ray._private.worker import global_worker
-from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
+from ray.core.generated import autoscaler_pb2
 
 _GCS_TIMEOUT_SECONDS = 10
 
@@ -11,7 +11,7 @@ _GCS_TIMEOUT_SECONDS = 10
 def waiting_requests() -> list[dict[str, float]]:
     """The resources of each kind of task or actor that is waiting for a node, in any job."""
     client = global_worker.gcs_client  # type: ignore[attr-defined]
-    reply = GetClusterResourceStateReply.FromString(
+    reply = autoscaler_pb2.GetClusterResourceStateReply.FromString(  # type: ignore[attr-defined]
         client.get_cluster_resource_state(_GCS_TIMEOUT_SECONDS)
     )
     pending = reply.cluster_resource_state.pending_resource_requests

@@ -51,7 +51,7 @@ def start_members(call: Call, relay: Relay) -> list[Member]:
 def _reserve(call: Call, counts: list[int], nodes: list[Node], relay: Relay) -> PlacementGroup:
     """All of the GPUs or none, so that two calls can't each hold a part and wait for the rest."""
     cpus = call.resources.cpus_per_gpu or 0
-    group = ray.util.placement_group(
+    group: PlacementGroup = ray.util.placement_group(
         [{"GPU": count} | ({"CPU": count * cpus} if cpus else {}) for count in counts],
         strategy="STRICT_SPREAD",
         bundle_label_selector=[node_selector(nodes)] * len(counts),

@@ -50,7 +50,7 @@ class Gang:
         return True
 
     def start(self, actor_class: type, arguments: Sequence[tuple[object, ...]]) -> None:
-        remote = ray.remote(actor_class)
+        remote: Any = ray.remote(actor_class)
         cpus, gpus = self._resources.get("CPU", 0), self._resources.get("GPU", 0)
         for index, args in enumerate(arguments):
             bundle = PlacementGroupSchedulingStrategy(self._group, index)

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from raygpu.train.ledger import Ledger
 from raygpu.train.protocols import Job, Search
@@ -95,7 +96,7 @@ class Board:
     def finish(self, trial: Trial, model: bytes | None = None) -> None:
         """Only the best trial keeps a checkpoint."""
         with self._lock:
-            previous = self.best()
+            previous, trial = self.best(), replace(trial, ended=time.time())
             self.store(trial, model)
             self._search.finish(trial)
             if loser := (previous if self.best() is trial else trial):

@@ -44,8 +44,9 @@ class Ledger:
         if not (files.is_plain_name(training_id) and cls(training_id).exists()):
             known = [path.name for path in _root().glob("*")]
             raise RunNotFound(
-                f"There is no fit or sweep {training_id!r} in {_root()}.{suggest(training_id, known)} "
-                "One that was stopped before its first trial has nothing to resume: start it anew."
+                f"There is no fit or sweep {training_id!r} in {_root()}."
+                f"{suggest(training_id, known)} One that was stopped before its first trial has "
+                "nothing to resume: start it anew."
             )
         return cls(training_id)
 

@@ -96,8 +96,8 @@ class _MLflowPublisher(Publisher):
         except TrackingFailed as error:
             undone = "logged or registered" if self._register else "logged"
             warning = (
-                f"MLflow at {self._store.public_uri} failed, so the model is not {undone}: {error}. "
-                f"It is saved in {folder}; resuming {self._ledger.id} will publish it."
+                f"MLflow at {self._store.public_uri} failed, so the model is not {undone}: "
+                f"{error}. It is saved in {folder}; resuming {self._ledger.id} will publish it."
             )
             return Publication(model_uri=self._save_locally(model, folder), warnings=[warning])
         self._ledger.amend(mlflow_run_id=publication.run_id)

@@ -35,6 +35,7 @@ class Trial:
     curves: Curves = field(default_factory=dict, repr=False)
     importance: dict[str, float] = field(default_factory=dict, repr=False)
     seconds: float = 0.0
+    ended: float | None = None  # seconds since 1970
     restarts: int = 0
     error: str | None = None
 
@@ -43,8 +44,7 @@ class Trial:
         return min(map(len, self.curves.values()), default=0)
 
     def to_json(self) -> dict[str, Any]:
-        names = ("number", "status", "params", "metrics", "rounds", "seconds", "restarts", "error")
-        return {name: getattr(self, name) for name in names}
+        return {k: v for k, v in vars(self).items() if k not in ("curves", "importance")}
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,8 @@ def _in_thread(lane: Lane) -> "Future[None]":
 
     def run() -> None:
         try:
-            outcome.set_result(lane.run())
+            lane.run()
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -108,7 +108,7 @@ class OptunaSearch:
 def _distribution(dimension: Dimension) -> distributions.BaseDistribution:
     if dimension.sampler == "choice":
         # By position, since Optuna takes no lists as choices.
-        return distributions.CategoricalDistribution(range(len(dimension.arguments)))  # type: ignore[arg-type]
+        return distributions.CategoricalDistribution(range(len(dimension.arguments)))
     (low, high), step = dimension.extremes(), dimension.arguments[2:]
     is_log = dimension.sampler.startswith("log")
     with _quietly():

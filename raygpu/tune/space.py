@@ -86,13 +86,11 @@ def read_space(path: Path) -> dict[str, Any]:
 
     try:
         given: dict[str, Any] = yaml.safe_load(path.read_bytes())
-        keys = (
-            [key.value for key, _ in yaml.compose(path.read_bytes()).value]
-            if parse_space(given)
-            else []
-        )
+        parse_space(given)
+        document: Any = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except (OSError, yaml.YAMLError, InvalidOption) as error:
         raise InvalidOption(f"Can't use the space file {path}: {error}") from None
+    keys = [key.value for key, _ in document.value]
     for name in {name for name in keys if keys.count(name) > 1}:
         raise InvalidOption(f"The space file {path} names {name} twice. Keep one of them.")
     return given
@@ -122,10 +120,12 @@ def _from_tune(name: str, domain: Any) -> dict[str, Any]:
 
     if isinstance(domain, sample.Categorical):
         return {"choice": domain.categories}
-    sampler, step = domain.get_sampler() if isinstance(domain, sample.Domain) else None, []
+    sampler: Any = domain.get_sampler() if isinstance(domain, sample.Domain) else None
+    step = []
     if isinstance(sampler, sample.Quantized):
         is_plain = isinstance(domain, sample.Integer) and sampler.q == 1
-        sampler, step = sampler.sampler, [] if is_plain else [sampler.q]
+        step = [] if is_plain else [sampler.q]
+        sampler = sampler.sampler
     is_log = isinstance(sampler, sample.LogUniform)
     is_range = isinstance(domain, sample.Float | sample.Integer)
     if (

@@ -22,7 +22,7 @@ class LazyDashboard:
     def serve(self, start: Callable[[], str], temp_dir: Path) -> None:
         """Wait for a visitor, call `start` for the real address, then forward there for ever."""
         select.select([self._door], [], [])
-        # The dashboard asks cloud metadata addresses where it runs, unless this file is in its home.
+        # The dashboard asks cloud metadata addresses where it runs, unless its home has this.
         home = temp_dir / "dashboard-home"
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")

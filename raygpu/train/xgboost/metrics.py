@@ -55,7 +55,8 @@ def check_name(name: str) -> None:
     known = {known for names in _BY_TASK.values() for known in names}
     if _base(name) not in known:
         raise InvalidOption(
-            f"metric is {name!r}.{suggest(str(name), known)} Choose from: {', '.join(sorted(known))}."
+            f"metric is {name!r}.{suggest(str(name), known)} "
+            f"Choose from: {', '.join(sorted(known))}."
         )
 
 
@@ -97,7 +98,7 @@ def ranking_score(name: str, predictions: Floats, labels: Floats, weights: Float
 def beats_constant(
     metrics: Mapping[str, float], constant: Mapping[str, float], task: Task, chosen: str, rows: int
 ) -> bool:
-    """By more than luck would give the best of many trials: on the chosen metric, or on the loss."""
+    """By more than luck gives the best of many trials, on the loss or on the chosen metric."""
     luck = 1 / math.sqrt(rows)
     loss = _ALWAYS[task][0]
     if metrics[loss] < constant[loss] * (1 - min(0.02, luck)):

@@ -69,7 +69,7 @@ class XGBoostModel:
         from mlflow.types.schema import AnyType, ColSpec, Schema
 
         # With a fixed type MLflow would refuse integers for floats, and a column of nulls for text.
-        inputs = [ColSpec(AnyType(), name) for name in self.encoding.names]  # type: ignore[arg-type]
+        inputs = [ColSpec(AnyType(), name) for name in self.encoding.names]
         classes = self.encoding.label.categories
         kinds = {type(label) for label in classes}
         label_type = (
