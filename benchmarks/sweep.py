@@ -17,12 +17,12 @@ from raygpu.console import format_table
 TRIALS, ROUNDS, DEPTH, WORKERS, CONCURRENT = 8, 25, 6, 2, 2
 
 
-def ours(train: Path, validation: Path, space: Path) -> Measurement:
+def ours(train: Path, validation: Path, space: Path) -> list[object]:
     data = [train, "--validation", validation, "--label", LABEL, "--metric", "logloss"]
     search = ["--space", space, "--trials", TRIALS, "--no-prune"]
     fixed = ["--rounds", ROUNDS, "--param", f"max_depth={DEPTH}"]
     shape = ["--workers", WORKERS, "--concurrent", CONCURRENT, "--gpus", WORKERS * CONCURRENT]
-    return measure([*RAYGPU, "sweep", *data, *search, *fixed, *shape, "--simulate", "--json"])
+    return [*RAYGPU, "sweep", *data, *search, *fixed, *shape, "--simulate", "--json"]
 
 
 def main(rows: int, repeats: int, with_stock: bool) -> None:
@@ -31,11 +31,12 @@ def main(rows: int, repeats: int, with_stock: bool) -> None:
         train, validation = write_table(Path(folder, "table"), rows)
         space = Path(folder, "space.yaml")
         space.write_text("learning_rate: {uniform: [0.01, 0.3]}")
-        for _ in range(repeats):
-            runs["raygpu"].append(ours(train, validation, space))
+        # Sampling memory takes CPU time, so the first pair is for memory alone.
+        for memory in [True] + [False] * repeats:
+            runs["raygpu"].append(measure(ours(train, validation, space), memory=memory))
             tried = [trial["params"] for trial in runs["raygpu"][-1].json()["trials"]]
             same = json.dumps([{**params, "rounds": ROUNDS} for params in tried])
-            runs["floor"].append(measure(script("floor.py", train, validation, same)))
+            runs["floor"].append(measure(script("floor.py", train, validation, same), memory=memory))
         if with_stock:
             points = json.dumps([{"learning_rate": params["learning_rate"]} for params in tried])
             options = ["--trials", TRIALS, "--rounds", ROUNDS, "--points", points]
@@ -44,7 +45,8 @@ def main(rows: int, repeats: int, with_stock: bool) -> None:
 
 
 def report(runs: dict[str, list[Measurement]]) -> None:
-    seconds = {name: median(run.seconds for run in each) for name, each in runs.items()}
+    timed = {name: [run.seconds for run in each[1:] or each] for name, each in runs.items()}
+    seconds = {name: median(times) for name, times in timed.items()}
     peak = {name: max(run.peak_bytes for run in each) for name, each in runs.items()}
     rows = [
         [
@@ -52,11 +54,11 @@ def report(runs: dict[str, list[Measurement]]) -> None:
             f"{seconds[name]:.1f}",
             f"{peak[name] / 1e9:.2f}",
             f"{loss(each[-1].json()):.5f}",
-            ", ".join(f"{run.seconds:.1f}" for run in each),
+            ", ".join(f"{time:.1f}" for time in timed[name]),
         ]
         for name, each in runs.items()
     ]
-    print(format_table(["", "seconds", "peak GB", "logloss", "each run"], rows))
+    print(format_table(["", "seconds", "peak GB", "logloss", "each timed run"], rows))
     print(f"raygpu / floor, time:   {seconds['raygpu'] / seconds['floor']:.2f} (at most 1.5)")
     if "stock" in runs:
         print(f"stock / raygpu, time:   {seconds['stock'] / seconds['raygpu']:.1f} (at least 3)")

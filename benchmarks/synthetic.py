@@ -26,6 +26,8 @@ def _block(rows: int, columns: int, seed: list[int]) -> pa.Table:
     random = np.random.default_rng(seed)
     values = random.random((columns, rows), dtype=np.float32)
     x = values[:8] - 0.5
-    logit = 3 * x[0] - 2 * x[1] + 8 * x[2] * x[3] + np.sin(6 * x[4]) + 6 * x[5] * np.abs(x[6])
+    # Every term has an effect of its own. One that trees find only by luck makes losses jump.
+    logit = 3 * x[0] - 2 * x[1] + 4 * (x[2] + 0.4) * (x[3] + 0.4) + np.sin(6 * x[4]) - 0.6
+    logit += 4 * x[5] * (np.abs(x[6]) + 0.2) + 6 * x[7] ** 2 - 0.5
     label = (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int32)
     return pa.table({**{f"r_{i}": column for i, column in enumerate(values)}, LABEL: label})

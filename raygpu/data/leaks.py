@@ -10,7 +10,7 @@ from raygpu.data.encoding import Encoding, Floats
 # The share of a constant's error that one column alone may leave before it is suspect.
 _SUSPECT_BELOW = 0.03
 _FEWEST_ROWS = 100
-_ROWS_PER_BIN = 4
+_ROWS_PER_BIN = 12
 _MOST_BINS = 256
 
 
@@ -38,7 +38,7 @@ def leak_warnings(encoding: Encoding, matrix: Floats, labels: Floats) -> Iterato
 def _bins(values: Floats, *, is_category: bool) -> NDArray[np.int64]:
     present = np.sort(values[~np.isnan(values)])
     edges = np.unique(present)
-    count = min(_MOST_BINS, len(values) // _ROWS_PER_BIN // 2)
+    count = max(1, min(_MOST_BINS, len(present) // _ROWS_PER_BIN))
     if len(edges) > count and not is_category:
         edges = np.unique(present[:: max(1, len(present) // count)])
     return np.where(np.isnan(values), 0, 1 + np.searchsorted(edges, values, side="right"))

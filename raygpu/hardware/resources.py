@@ -36,12 +36,16 @@ class Resources:
             node.gpus, int(node.cpus // self.cpus_per_gpu) if self.cpus_per_gpu else node.gpus
         )
 
+    def eligible(self, nodes: list[Node]) -> list[Node]:
+        if self.gpus:
+            return [node for node in nodes if self.capacity(node)]
+        return [node for node in nodes if self.labels.items() <= node.labels.items()]
+
     def place(self, nodes: list[Node], where: str) -> list[int]:
         """GPUs to take per node: on as few nodes as possible, or evenly on the count asked for."""
         capacities = sorted(filter(None, map(self.capacity, nodes)), reverse=True)[: self.nodes]
-        if not self.gpus:
-            return []
-        if sum(capacities) < self.gpus or len(capacities) < (self.nodes or 1):
+        usable = len(capacities) if self.gpus else len(self.eligible(nodes))
+        if sum(capacities) < self.gpus or usable < (self.nodes or 1):
             raise self.refusal(f"{where} has {self._describe(nodes)}", nodes)
         taken = [0] * len(capacities)
         for _ in range(self.gpus):

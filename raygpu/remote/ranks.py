@@ -36,7 +36,7 @@ class Member:
 def start_members(call: Call, relay: Relay) -> list[Member]:
     nodes = live_nodes(ray.nodes())
     counts = call.resources.place(nodes, "the cluster")
-    eligible = [node for node in nodes if call.resources.capacity(node)] or nodes
+    eligible = call.resources.eligible(nodes)
     if call.mode == "per_gpu":
         return _start_ranks(call, _reserve(call, counts, eligible, relay), counts, nodes)
     # It holds no GPU and no CPU, so that its own tasks and actors can have them all.

@@ -37,6 +37,26 @@ class SimulatedCluster:
                     if run.id not in earlier:
                         run.cancel()
 
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[None]:
+        """Make this process a Ray driver of the cluster, to call trainers with no launch.
+
+        Ray keeps the first token that a process uses, so connect to one cluster per process.
+        """
+        import ray
+
+        from raygpu.clusters.cluster import Cluster
+
+        with _isolated(self.home):
+            cluster = Cluster.find(self.name)
+            assert cluster is not None, "the cluster has stopped"
+            with cluster.connect() as endpoint:
+                # With the mark, this process's children would be ended along with the cluster.
+                variables = endpoint.applied_to(os.environ)
+                del variables[settings.CLUSTER_MARK]
+                with mock.patch.dict(os.environ, variables, clear=True), ray.init():
+                    yield
+
 
 @contextlib.contextmanager
 def simulated_cluster(

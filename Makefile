@@ -1,0 +1,32 @@
+# Each target sets up what it needs, in .venv. All that it takes is Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo test test-slow lint
+
+install: $(VENV)/.installed
+	@$(BIN)/python -m compileall -q raygpu
+
+# uv installs in seconds what takes pip minutes.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	RAYGPU_HOME="$${RAYGPU_HOME:-$(CURDIR)/.demo}" $(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/python -m pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/python -m pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

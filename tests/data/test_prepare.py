@@ -1,0 +1,123 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from raygpu.data.prepare import prepare
+from raygpu.errors import DataError
+from raygpu.train import XGBoost
+from tests.support.tables import CITIES, customers, with_label
+
+CHURN = with_label(customers(), "churn")
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    return lambda data, label, **options: prepare(XGBoost(data, label, **options).data, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("values", "given", "task", "classes"),
+    [
+        (["b", "a"], None, "binary", ["a", "b"]),
+        ([True, False], None, "binary", [False, True]),
+        ([1.0, -1.0], None, "binary", [-1, 1]),
+        ([30, 10, 20], None, "multiclass", [10, 20, 30]),
+        ([0.5, 1.5], None, "regression", []),
+        (list(range(21)), None, "regression", []),
+        (list(range(21)), "multiclass", "multiclass", list(range(21))),
+        ([1, 2, 3], "regression", "regression", []),
+    ],
+)
+def test_the_task_is_inferred_from_the_label_unless_given(prepared, values, given, task, classes):
+    data = prepared(pd.DataFrame({"y": values * 8, "x": 0.5}), "Y", task=given)
+    assert (data.task, list(data.encoding.label.categories)) == (task, classes)
+
+
+def test_the_split_is_seeded_disjoint_stratified_and_mixed_in_a_sorted_file(prepared, tmp_path):
+    frame = CHURN.sort_values(["churn", "noise"])
+    for number in range(7):
+        (tmp_path / "cut").mkdir(exist_ok=True)
+        frame[number * 300 : (number + 1) * 300].to_parquet(tmp_path / "cut" / f"{number}.parquet")
+    data, is_yes = prepared(frame, "churn"), (frame["churn"] == "yes").to_numpy()
+    held = data.validation.keep
+    assert (held != data.train.keep).all()
+    assert abs(held[is_yes].sum() - is_yes.sum() / 4) <= 0.5
+    assert all(0.15 < tenth.mean() < 0.35 for tenth in np.split(held, 10))
+    assert (prepared(tmp_path / "cut", "churn").validation.keep == held).all()
+    assert (prepared(frame, "churn", seed=1).validation.keep != held).any()
+
+
+def test_the_dictionary_holds_all_training_categories_and_no_others(prepared):
+    data = prepared(CHURN, "churn", validation=CHURN.assign(city="Atlantis"))
+    assert list(data.encoding.features[0].categories) == sorted(CITIES)
+    assert data.warnings == []
+    assert data.has_missing
+
+
+def test_rows_without_a_label_are_left_out_aloud(prepared):
+    data = prepared(CHURN.assign(churn=[None, " ", *CHURN["churn"][2:]]), "churn")
+    assert len(data.train) + len(data.validation) == len(CHURN) - 2
+    assert data.warnings == ["Left out of the DataFrame: 2 rows with no label."]
+
+
+def test_id_like_columns_are_left_out_unless_named(prepared):
+    rows = np.arange(len(CHURN))
+    frame = CHURN.assign(id=rows * 7, name=[f"user {n}" for n in rows], step=rows, paid=rows % 9)
+    data = prepared(frame, "churn")
+    assert data.encoding.names == ["city", "age[<80]", "spend", "noise", "step", "paid"]
+    assert [warning.split("'")[1] for warning in data.warnings] == ["name", "id", "step"]
+    assert prepared(frame, "churn", features=["ID", "name"]).encoding.names == ["id", "name"]
+
+
+@pytest.mark.parametrize(
+    ("label", "leak"),
+    [
+        ("churn", lambda frame: frame["value"]),
+        ("churn", lambda frame: frame["churn"].map({"yes": "gone", "no": "here"})),
+        ("churn", lambda frame: frame["noise"].where(frame["churn"] == "yes")),
+        ("value", lambda frame: 3 * frame["value"] + 1),
+    ],
+)
+def test_a_column_that_gives_away_the_label_is_named(prepared, label, leak):
+    frame = customers()
+    (warning,) = prepared(with_label(frame, label).assign(tell=leak(frame)), label).warnings
+    assert warning.startswith("Column 'tell' gives away the label")
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"drop": ["citty"]}, "Did you mean 'city'"),
+        ({}, {"features": ["churn"]}, "is the label"),
+        ({}, {"task": "regression"}, "must hold numbers"),
+        ({"churn": "yes"}, {}, "only the value 'yes'"),
+        ({"churn": CHURN["city"]}, {"task": "binary"}, "5 distinct values"),
+        ({"churn": CHURN["noise"].where(CHURN["noise"] < 0.9, np.inf)}, {}, "infinite"),
+        ({"tags": [[1]] * len(CHURN)}, {}, "Column 'tags' holds list"),
+        ({"w": -1}, {"weight": "w"}, "0 or more"),
+        ({}, {"weight": "spend"}, "finite number"),
+        ({}, {"drop": ["city", "age[<80]", "spend", "noise"]}, "no column left"),
+        ({}, {"validation": CHURN.assign(churn="yes.")}, r"the label 'yes\.', which the training"),
+        ({}, {"validation": CHURN.drop(columns="noise")}, r"lacks \['noise'\]"),
+        ({}, {"validation": CHURN.assign(noise="loud")}, "Column 'noise' should hold a number"),
+        ({}, {"validation": CHURN[:0]}, "no rows"),
+    ],
+)
+def test_unfit_data_is_explained(prepared, changes, options, message):
+    with pytest.raises(DataError, match=message):
+        prepared(CHURN.assign(**changes), "churn", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "rows", "left_out"),
+    [
+        ("tables/adult-train.csv", "income", 32561, []),
+        ("tables/bank-additional.csv", "y", 4118, []),
+        ("tables/penguins_raw.csv", "Species", 344, ["Individual ID"]),
+        ("parquet/alltypes_tiny_pages.parquet", "bool_col", 7300, ["id"]),
+    ],
+)
+def test_real_tables(prepared, shared_data, name, label, rows, left_out):
+    data = prepared(shared_data / name, label)
+    assert len(data.train) + len(data.validation) == rows
+    assert set(data.train.table.schema.names) - set(data.encoding.names) == {label, *left_out}

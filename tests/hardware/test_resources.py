@@ -1,0 +1,51 @@
+import pytest
+
+from raygpu.errors import NotEnoughGPUs
+from raygpu.hardware.nodes import Node
+from raygpu.hardware.resources import Resources
+
+
+def node(gpus, name="NVIDIA A10G", **labels):
+    return Node(gpus, name, None, cpus=16, cores=16, memory=1, labels=labels)
+
+
+@pytest.mark.parametrize(
+    ("resources", "expected"),
+    [
+        (Resources(4), [4]),
+        (Resources(5), [4, 1]),
+        (Resources(5, nodes=2), [3, 2]),
+        (Resources(6, "a10", nodes=2), [4, 2]),
+        (Resources(2, "T4"), [2]),
+        (Resources(3, "A10", cpus_per_gpu=8), [2, 1]),
+        (Resources(2, labels={"rack": "b"}), [2]),
+        (Resources(0), []),
+    ],
+)
+def test_placement(resources, expected):
+    nodes = [node(2, rack="b"), node(4), node(0, None), node(2, "Tesla T4")]
+    assert resources.place(nodes, "here") == expected
+
+
+def test_a_refusal_says_what_was_asked_what_is_there_and_what_to_do():
+    with pytest.raises(NotEnoughGPUs) as caught:
+        Resources(8, "h100").place([node(2), node(2)], 'cluster "lab"')
+    assert str(caught.value) == (
+        'asked for 8 x H100; cluster "lab" has 4 x A10G on 2 nodes.\n'
+        'Ask for no more than gpus=4, gpu_type="A10G", or choose another cluster, '
+        "or set RAYGPU_SIMULATE=1 to rehearse on CPUs."
+    )
+
+
+@pytest.mark.parametrize(
+    ("resources", "cause"),
+    [
+        (Resources(2, nodes=2), "on 2 nodes"),
+        (Resources(2, cpus_per_gpu=12), "16 CPUs in all"),
+        (Resources(1, labels={"rack": "z"}), "0 of its nodes have those labels"),
+        (Resources(0, labels={"rack": "z"}), "0 of its nodes have those labels"),
+    ],
+)
+def test_a_shape_that_does_not_fit_is_refused(resources, cause):
+    with pytest.raises(NotEnoughGPUs, match=cause):
+        resources.place([node(4)], "here")

@@ -1,0 +1,242 @@
+"""Cold starts of this machine's own cluster."""
+
+import json
+import os
+import stat
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from raygpu import distributed, get_run, list_runs, ray_launch
+from raygpu.errors import RunLost
+from raygpu.hardware.host import usable_cores
+from tests.support.commands import (
+    ROOT,
+    eventually,
+    in_background,
+    processes_of,
+    read_until,
+    script_json,
+    write_script,
+)
+from tests.support.tracking import client_for
+
+# Every Python process loads this. It stops an attempt to leave the machine, and records it.
+WATCHDOG = """
+import os, sys
+def check(event, args):
+    host = {"socket.connect": lambda: args[1], "socket.getaddrinfo": lambda: args}.get(event, str)()
+    if isinstance(host, tuple) and host[0] not in (None, "127.0.0.1", "::1", "localhost"):
+        with open(os.environ["ATTEMPTS"], "a") as log:
+            print(event, host[0], sys.argv[0], file=log)
+        raise ConnectionRefusedError(host[0])
+sys.addaudithook(check)
+"""
+STUCK = """
+import subprocess, sys, threading, raygpu
+
+@raygpu.distributed(gpus=2, simulate=True)
+def stuck():
+    daemon = [sys.executable, "-c", "import time; time.sleep(600)"]
+    subprocess.Popen(daemon, start_new_session=True)
+    print("running")
+    threading.Event().wait()
+
+stuck.distributed()
+"""
+
+
+def helper_named(home, module):
+    return next(p for p in processes_of(home) if module in p.cmdline())
+
+
+def test_a_launch_contacts_nothing_and_keeps_out_of_the_users_home(home, tmp_path, monkeypatch):
+    user_home, site, work = tmp_path / "user", tmp_path / "site", tmp_path / "work"
+    for folder in (user_home, site, work):
+        folder.mkdir()
+    write_script(site, WATCHDOG, "sitecustomize.py")
+    for name in ("RAY_USAGE_STATS_ENABLED", "RAY_USAGE_STATS_REPORT_URL", "PYTEST_CURRENT_TEST"):
+        monkeypatch.delenv(name, raising=False)
+    # MLflow also turns its telemetry off by itself in CI and under pytest.
+    for name in ("MLFLOW_DISABLE_TELEMETRY", "CI", "PYTEST_VERSION", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(user_home))
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    monkeypatch.setenv("ATTEMPTS", str(tmp_path / "attempts"))
+    seen = script_json(
+        tmp_path,
+        """
+        import json, os, raygpu
+
+        @raygpu.ray_launch(gpus=1, simulate=True)
+        def main():
+            import mlflow, ray.util.state, sitecustomize
+            mlflow.log_text("a", "a.txt")
+            return os.environ["HOME"], len(ray.util.state.list_nodes())
+
+        print(json.dumps(main.distributed()))
+        """,
+        cwd=work,
+    )
+    assert seen == [str(user_home), 1]
+    assert not (tmp_path / "attempts").exists(), (tmp_path / "attempts").read_text()
+    assert [*user_home.iterdir(), *work.iterdir()] == []
+    assert processes_of(home) == []
+    assert list((home / "clusters").iterdir()) == []
+
+
+def test_two_launches_at_once_each_have_loopback_ports_and_a_private_token(home, tmp_path):
+    @ray_launch(gpus=1, simulate=True, track=False)
+    def hold():
+        from raygpu.processes import wait_until
+
+        print("up")
+        wait_until((tmp_path / "go").exists, 150)
+        return os.environ["RAY_ADDRESS"]
+
+    runs = [hold.submit(), hold.submit()]
+    eventually(lambda: all("up\n" in run.logs() for run in runs), 120)
+    ours = processes_of(home)
+    listening = [c.laddr.ip for p in ours for c in p.net_connections() if c.status == "LISTEN"]
+    assert len(listening) > 10
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+
+    token_files = list(home.glob("clusters/*/token"))
+    tokens = {path.read_text() for path in token_files}
+    assert [stat.S_IMODE(path.stat().st_mode) for path in token_files] == [0o600] * len(tokens)
+    assert len(tokens) == 2
+    temp_dirs = [json.loads(p.read_text())["temp_dir"] for p in home.glob("clusters/*/local.json")]
+    written = [p for top in (home, *temp_dirs) for p in Path(top).rglob("*") if p.is_file()]
+    texts = [p.read_text(errors="replace") for p in written if p not in token_files]
+    texts += [" ".join([*p.cmdline(), *p.environ().values()]) for p in ours]
+    assert not any(token in text for token in tokens for text in texts)
+
+    (tmp_path / "go").touch()
+    assert len({run.result() for run in runs}) == 2
+    assert not any(map(os.path.exists, temp_dirs))
+
+
+def test_long_and_odd_folders_and_strangers_settings_do_no_harm(home, tmp_path, monkeypatch):
+    deep = tmp_path / ("long name, 100% odd? #" + "x" * 200)
+    deep.mkdir()
+    monkeypatch.setenv("TMPDIR", str(deep))
+    monkeypatch.setenv("RAYGPU_HOME", str(deep / "home"))
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "another cluster's")
+    (tmp_path / "ray.py").write_text("raise SystemExit('the user has a file called ray.py')")
+    monkeypatch.chdir(tmp_path)
+    config = ROOT / "cluster_configs" / "local.yaml"
+    run = ray_launch(gpus=0, cluster=config)(lambda: os.environ["TMPDIR"]).submit()
+    assert run.result() == str(deep)
+    assert run.record().mlflow_run_id
+    assert (deep / "home" / "mlflow.db").exists()
+
+
+def test_nothing_is_left_15_seconds_after_the_caller_is_killed(home, tmp_path):
+    with in_background(write_script(tmp_path, STUCK)) as caller:
+        read_until(caller, "running")
+        assert len(processes_of(home)) > 10
+        caller.kill()
+        eventually(lambda: not processes_of(home), seconds=15)
+    (run,) = list_runs()
+    assert run.status() == "lost"
+    assert client_for(home).get_run(run.record().mlflow_run_id).info.status == "KILLED"
+
+
+@pytest.mark.parametrize(
+    "victims",
+    [
+        ["raygpu.providers.local.keeper"],
+        ["raygpu.launch.supervisor"],
+        pytest.param(["raygpu.remote.entry"], marks=pytest.mark.slow),
+        pytest.param(
+            ["raygpu.tracking.server", "raygpu.providers.local.keeper", "raygpu.launch.supervisor"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=lambda victims: "+".join(name.rpartition(".")[2] for name in victims),
+)
+def test_the_death_of_our_own_processes_loses_the_run_and_leaves_nothing(home, tmp_path, victims):
+    with in_background(write_script(tmp_path, STUCK)) as caller:
+        read_until(caller, "running")
+        for victim in [helper_named(home, module) for module in victims]:
+            victim.kill()
+        assert RunLost.__name__ in caller.communicate(timeout=100)[0]
+    eventually(lambda: not processes_of(home), seconds=15)
+    (run,) = list_runs()
+    assert run.status() == "lost"
+    assert client_for(home).get_run(run.record().mlflow_run_id).info.status == "KILLED"
+    assert list((home / "clusters").iterdir()) == []
+
+
+def test_cancelling_while_the_cluster_starts_leaves_nothing_and_spares_others(home, raygpu_cluster):
+    others = {p.pid for p in psutil.Process().children(recursive=True) if "raylet" in p.name()}
+    assert others
+    os.environ["RAYGPU_HOME"] = str(home)
+    run = ray_launch(gpus=1, simulate=True, cluster="local")(threading.Event).submit()
+    eventually(lambda: any(process.name() == "gcs_server" for process in processes_of(home)))
+    get_run(run.id).cancel()
+    assert run.status() == "cancelled"
+    assert processes_of(home) == []
+    assert all(map(psutil.pid_exists, others))
+
+
+def test_real_gpus_are_chosen_by_type_from_those_listed_and_never_shared(home, tmp_path, fake_gpus):
+    fake_gpus("Tesla T4", *["NVIDIA A10G"] * 4, visible="0,2,3,4")
+    source = """
+        import json, os, pathlib, ray, raygpu
+        from raygpu.processes import wait_until
+
+        def look(wait=False):
+            wait_until(lambda: not wait or pathlib.Path("go").exists(), 150)
+            kinds = [name for name in ray.cluster_resources() if name.startswith("accelerator")]
+            return os.environ["CUDA_VISIBLE_DEVICES"], raygpu.runtime.get_device(), kinds
+
+        first = raygpu.distributed(gpus=2, gpu_type="a10")(look).submit(wait=True)
+        wait_until(lambda: first.status() == "running", 100)
+        second = raygpu.ray_launch(gpus=1, gpu_type="A10", track=False)(look)
+        try:
+            second.options(gpus=2).distributed()
+        except raygpu.RayGPUError as error:
+            refusal = str(error)
+        seen = second.distributed()
+        pathlib.Path("go").touch()
+        print(json.dumps([first.result(), seen, refusal, first.record().mlflow_run_id]))
+        """
+    first, second, refusal, tracked = script_json(tmp_path, source, cwd=tmp_path)
+    kinds = ["accelerator_type:A10G"]
+    assert first == [["2,3", "cuda:0", kinds], ["2,3", "cuda:1", kinds]]
+    assert second == ["4", "cuda:0", kinds]
+    assert "1 x T4, 1 x A10G free, and 2 x A10G in use by other runs" in refusal
+    metrics = client_for(home).get_run(tracked).data.metrics
+    assert metrics["system/gpu_1_utilization_percentage"] == 40
+
+
+def test_simulating_hides_the_real_gpus(home, tmp_path, fake_gpus):
+    fake_gpus("Tesla T4", "Tesla T4")
+    source = """
+        import json, os, raygpu
+        from raygpu.hardware.detection import visible_gpus
+
+        @raygpu.ray_launch(gpus=3, simulate=True, track=False)
+        def look():
+            threads = int(os.environ["OMP_NUM_THREADS"])
+            return len(visible_gpus()), raygpu.runtime.get_device(), threads
+
+        print(json.dumps(look.distributed()))
+        """
+    assert script_json(tmp_path, source) == [0, "cpu", usable_cores()]
+
+
+@pytest.mark.gpu
+def test_a_rank_can_use_its_real_gpu(home):
+    @distributed(gpus=1, track=False)
+    def devices():
+        import ctypes
+
+        cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        return cuda.cuInit(0), cuda.cuDeviceGetCount(ctypes.byref(count)), count.value
+
+    assert devices.distributed() == [(0, 0, 1)]

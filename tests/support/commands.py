@@ -1,0 +1,83 @@
+"""Running the product as a user does: in a process of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from raygpu import processes
+
+ROOT = Path(__file__).parents[2]
+SECONDS = 200
+
+
+def python(*arguments, check=True, timeout=SECONDS, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def raygpu(*arguments, **options):
+    return python("-m", "raygpu", *arguments, **options)
+
+
+def raygpu_json(*arguments, **options):
+    return json.loads(raygpu(*arguments, "--json", **options).stdout)
+
+
+def write_script(folder, source, name="script.py"):
+    (folder / name).write_text(textwrap.dedent(source))
+    return folder / name
+
+
+def script_json(folder, source, **options):
+    """Run a script, and read the JSON on the last line it prints."""
+    return json.loads(python(write_script(folder, source), **options).stdout.splitlines()[-1])
+
+
+@contextlib.contextmanager
+def in_background(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def server_in_background(*arguments, **options):
+    """In a process group of its own, which is ended with all of the server's workers."""
+    command, quiet = [sys.executable, *map(str, arguments)], subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdout=quiet, stderr=quiet, process_group=0, **options
+    ) as server:
+        try:
+            yield
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def read_until(process, text):
+    """The first line of a background process's output that holds the text."""
+    seen = []
+    for line in process.stdout:
+        if text in line:
+            return line
+        seen.append(line)
+    raise AssertionError(f"it ended without printing {text!r}:\n{''.join(seen)}")
+
+
+def processes_of(home):
+    """Every process that was started, by a test or the product, under this RAYGPU_HOME."""
+    return processes.marked("RAYGPU_HOME", str(home))
+
+
+def eventually(condition, seconds=60):
+    assert processes.wait_until(condition, seconds), f"still not so after {seconds} s"

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+
+from benchmarks.synthetic import write_table
+from tests.support.commands import ROOT, python, raygpu
+
+
+def test_hello(raygpu_cluster):
+    assert raygpu("run", ROOT / "examples" / "hello.py").stdout.endswith("[0, 1, 2, 3]\n")
+
+
+@pytest.mark.slow
+def test_the_demo(home):
+    printed = python(ROOT / "examples" / "demo.py").stdout
+    assert "Registered: models:/churn/1" in printed
+    assert "probability_leaves" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_plain_ray_train_and_tune_run_under_a_launch_and_the_caller_opens_the_best(home, tmp_path):
+    write_table(tmp_path / "table", rows=2000, columns=8)
+    options = ["--trials", 2, "--concurrent", 1, "--rounds", 2]
+    done = python(
+        ROOT / "benchmarks" / "stock_recipe.py", tmp_path / "table", *options, timeout=380
+    )
+    found = json.loads(done.stdout)
+    assert (found["trials"], found["rounds"], len(found["predictions"])) == (2, 2, 10)
+    assert found["loss"] < 0.693
+    assert "Could not read 'dashboard'" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_ray_train_request_that_no_node_fits_is_refused(raygpu_cluster, tmp_path):
+    from raygpu import ray_launch
+    from raygpu.errors import NotEnoughGPUs
+
+    @ray_launch(gpus=4, track=False)
+    def too_many():
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.xgboost import XGBoostTrainer
+
+        scaling, where = ScalingConfig(num_workers=5, use_gpu=True), RunConfig("a", str(tmp_path))
+        XGBoostTrainer(lambda: None, scaling_config=scaling, run_config=where).fit()
+
+    with pytest.raises(NotEnoughGPUs, match=r"5 x \(1 GPU\)"):
+        too_many.options(timeout=90).distributed()

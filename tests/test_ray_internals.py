@@ -1,0 +1,61 @@
+"""These fail when a private part of Ray that raygpu builds on has moved."""
+
+import inspect
+import json
+import os
+import sys
+
+import ray
+from ray._private.node import Node
+from ray._private.runtime_env.context import RuntimeEnvContext
+
+from raygpu.ray_internals import scheduler
+from raygpu.ray_internals.node import LoopbackNode
+from raygpu.ray_internals.setup_worker import plain_variables
+from tests.support.commands import ROOT, eventually
+
+
+def test_private_ray_modules_are_imported_in_one_place():
+    private = ("ray._", "ray.core", "._internal", "ray.cluster_utils")
+    users = {
+        path.parent.name
+        for path in (ROOT / "raygpu").rglob("*.py")
+        if any(name in path.read_text() for name in private)
+    }
+    assert users == {"ray_internals"}
+
+
+def test_the_overridden_methods_are_still_the_ones_that_ray_calls():
+    assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
+    assert "self.get_resource_and_label_spec()" in inspect.getsource(Node.start_raylet)
+    overridden = {name for name in vars(LoopbackNode) if name[0] != "_"} - {"start_dashboard"}
+    assert overridden <= set(vars(Node))
+
+
+def test_only_a_context_of_plain_variables_skips_rays_own_setup():
+    def arguments(**context):
+        serialized = RuntimeEnvContext(**context).serialize()
+        return [f"--serialized-runtime-env-context={serialized}", "--language=PYTHON"]
+
+    assert plain_variables(arguments(env_vars={"A": "1"})) == {"A": "1"}
+    assert plain_variables(arguments(env_vars={"A": "${B}"})) is None
+    assert plain_variables(arguments(command_prefix=["cd", "x", "&&"])) is None
+    assert plain_variables(arguments(py_executable="other")) is None
+    assert json.loads(RuntimeEnvContext().serialize())["py_executable"] == sys.executable
+
+
+def test_workers_get_their_runtime_environment_by_either_way(driver):
+    read = ray.remote(lambda: os.environ["GREETING"])
+    for given, expected in (("hi", "hi"), ("${RAY_AUTH_MODE}!", "token!")):
+        task = read.options(runtime_env={"env_vars": {"GREETING": given}})
+        assert ray.get(task.remote(), timeout=60) == expected
+
+
+def test_the_scheduler_shows_what_waits(driver):
+    group = ray.util.placement_group([{"GPU": 9}])
+    task = ray.remote(num_gpus=7)(lambda: None).remote()
+    eventually(lambda: scheduler.waiting_groups() == [[{"GPU": 9}]])
+    eventually(lambda: {"CPU": 1, "GPU": 7} in scheduler.waiting_requests())
+    eventually(lambda: scheduler.live_jobs() == 1)
+    ray.cancel(task)
+    ray.util.remove_placement_group(group)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import xgboost
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as sklearn
+
+from raygpu.train.results import Objective, Trial
+from raygpu.train.xgboost import summary
+from raygpu.train.xgboost.metrics import ranking_score
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(2, 300), st.integers(1, 50), st.booleans())
+def test_auc_and_aucpr_equal_scikit_learns_with_ties_and_weights(seed, rows, levels, is_weighted):
+    random = np.random.default_rng(seed)
+    labels = np.array([0, 1, *random.integers(0, 2, rows - 2)], np.float32)
+    scores = (random.integers(0, levels, rows) / levels).astype(np.float32)
+    weights = (random.random(rows) + 0.01).astype(np.float32) if is_weighted else None
+    for name, theirs in (
+        ("auc", sklearn.roc_auc_score),
+        ("aucpr", sklearn.average_precision_score),
+    ):
+        expected = theirs(labels, scores, sample_weight=weights)
+        assert ranking_score(name, scores, labels, weights) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_failed_pruned_nan_or_missing_score_never_wins():
+    invalid = [
+        Trial(0, {}, "failed", metrics={"rmse": 0.0}),
+        Trial(1, {}, "pruned", metrics={"rmse": 0.0}),
+        Trial(2, {}, "succeeded", metrics={"rmse": float("nan")}),
+        Trial(3, {}, "succeeded", metrics={}),
+        Trial(4, {}, "running", metrics={"rmse": 0.0}),
+    ]
+    valid = Trial(5, {}, "succeeded", metrics={"rmse": 9.0})
+    assert Objective("rmse", maximize=False).best(invalid) is None
+    assert Objective("rmse", maximize=False).best([*invalid, valid]) is valid
+
+
+def test_bins_from_summaries_are_even_and_keep_rare_values_and_extremes():
+    random, rows = np.random.default_rng(0), 200_000
+    rare = np.zeros(rows)
+    rare[[5, 150_000, 199_999]] = [-1, 3, 7]
+    gappy = np.where(random.random(rows) < 0.7, np.nan, random.random(rows))
+    drifting = np.sort(random.lognormal(size=rows))
+    table = np.array([drifting, gappy, rare, np.full(rows, np.nan)], np.float32).T
+    stride = summary.stride_for(rows, 256)
+    blocks = [summary.summarise(block, stride, 256, [False] * 4) for block in np.split(table, 5)]
+    assert sum(map(len, blocks)) < rows / 10
+
+    starts, cuts = xgboost.QuantileDMatrix(np.concatenate(blocks)).get_quantile_cut()
+    columns = np.split(cuts, starts[1:-1].astype(int))
+    for values, edges in zip(table.T[:2], columns, strict=False):
+        present = np.sort(values[~np.isnan(values)])
+        ranks = np.searchsorted(present, edges) / len(present)
+        assert np.abs(ranks - np.linspace(0, 1, 257)).max() < 0.5 / 256
+        assert (ranks[0], ranks[-1]) == (0, 1)
+    assert columns[2][1:-1].tolist() == [0, 3, 7]
+
+
+def test_a_summary_keeps_every_category():
+    codes = np.arange(5000, dtype=np.float32).reshape(-1, 1)
+    assert set(summary.summarise(codes, 64, 256, [True]).ravel()) == set(range(5000))
+
+
+def test_a_small_table_is_sketched_by_xgboost_itself():
+    assert summary.stride_for(60_000, 256) is None
