@@ -36,7 +36,9 @@ def main(rows: int, repeats: int, with_stock: bool) -> None:
             runs["raygpu"].append(measure(ours(train, validation, space), memory=memory))
             tried = [trial["params"] for trial in runs["raygpu"][-1].json()["trials"]]
             same = json.dumps([{**params, "rounds": ROUNDS} for params in tried])
-            runs["floor"].append(measure(script("floor.py", train, validation, same), memory=memory))
+            runs["floor"].append(
+                measure(script("floor.py", train, validation, same), memory=memory)
+            )
         if with_stock:
             points = json.dumps([{"learning_rate": params["learning_rate"]} for params in tried])
             options = ["--trials", TRIALS, "--rounds", ROUNDS, "--points", points]

@@ -28,7 +28,10 @@ def test_private_ray_modules_are_imported_in_one_place():
 def test_the_overridden_methods_are_still_the_ones_that_ray_calls():
     assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
     assert "self.get_resource_and_label_spec()" in inspect.getsource(Node.start_raylet)
-    overridden = {name for name in vars(LoopbackNode) if name[0] != "_"} - {"start_dashboard"}
+    overridden = {name for name in vars(LoopbackNode) if name[0] != "_"} - {
+        "start_dashboard",
+        "vital_pids",
+    }
     assert overridden <= set(vars(Node))
 
 

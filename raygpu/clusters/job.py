@@ -14,13 +14,15 @@ from raygpu.providers.base import Endpoint
 from raygpu.wire import events
 from raygpu.wire.call import Call
 
-_EXIT_SECONDS = 10
+_EXIT_SECONDS = 30
 
 
 class Job:
     """The entry point writes its outcome to `outcome`, and exits if this process dies."""
 
     def __init__(self, call: Call, endpoint: Endpoint, outcome: Path) -> None:
+        # A script has launches of its own to cancel. A Ray driver has nothing to put in order.
+        self._patience = _EXIT_SECONDS if call.mode == "script" else 0.5
         self._events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
         self._process = processes.start_module(
             "raygpu.remote.entry",
@@ -46,7 +48,7 @@ class Job:
         """Interrupt the entry point if it still runs, and collect the last of its output."""
         self._process.send_signal(signal.SIGINT)
         try:
-            self._process.wait(_EXIT_SECONDS)
+            self._process.wait(self._patience)
         except subprocess.TimeoutExpired:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait(_EXIT_SECONDS)

@@ -19,13 +19,13 @@ from raygpu.launch.ending import keep_outcome
 from raygpu.launch.interruption import Interrupted, Interruption
 from raygpu.launch.order import Order
 from raygpu.launch.records import RunFolder
-from raygpu.launch.redaction import Redactor
 from raygpu.launch.run_tracking import CLOSE_SECONDS, RunTracking
 from raygpu.processes import wait_until
 from raygpu.providers.base import Endpoint
 from raygpu.tracking.tracker import START_SECONDS, Tracker
 from raygpu.wire import events
 from raygpu.wire.outcome import Outcome
+from raygpu.wire.redaction import Redactor
 
 # The entry point keeps its own deadlines. These catch an entry point that is itself stuck.
 _START_BACKSTOP_SECONDS = 1500
@@ -50,13 +50,14 @@ class Supervisor:
                 tracker = stack.enter_context(Tracker.started(store))
                 self._tracking = RunTracking(tracker, store, self._folder)
                 self._tracking.begin_opening(self._order.mlflow_run_id)
-            outcome = keep_outcome(self._folder, self._attempt())
-            self._log_ending(outcome)
+            outcome = keep_outcome(self._folder, self._attempt().redacted(self._redact))
+            if outcome.failure:
+                self._folder.append(events.Traceback(outcome.failure.summary()))
             if self._tracking:
                 hurried = self._interruption.caller_is_dead()
                 timeout = _CLOSE_WHEN_LOST_SECONDS if hurried else CLOSE_SECONDS
                 self._tracking.close(outcome.status, timeout)
-        error = outcome.failure and self._redact(str(outcome.failure))
+        error = outcome.failure and str(outcome.failure)
         self._folder.update(status=outcome.status, ended=time.time(), error=error)
 
     def _attempt(self) -> Outcome:
@@ -67,15 +68,12 @@ class Supervisor:
                     endpoint = self._reach_cluster(stack)
                     variables = self._variables()
                 call = replace(self._call, env={**self._call.env, **variables})
-                code = self._follow(Job(call, endpoint, self._folder.outcome))
+                cause = self._follow(Job(call, endpoint, self._folder.outcome), endpoint)
         except Interrupted as interrupted:
             return interrupted.outcome
         except Exception as error:
             return Outcome.raised(error)
-        message = (
-            f"The run's entry point died with exit code {code}; its cluster may have failed. "
-            f"The last output was:\n{self._folder.log_text()[-2000:]}"
-        )
+        message = f"{cause} The last output was:\n{self._folder.log_text()[-2000:]}"
         return Outcome.raised(RunLost(message), "lost")
 
     def _reach_cluster(self, stack: contextlib.ExitStack) -> Endpoint:
@@ -103,20 +101,24 @@ class Supervisor:
             variables |= self._tracking.variables()
         return variables
 
-    def _follow(self, job: Job) -> int | None:
-        def has_exited() -> bool:
+    def _follow(self, job: Job, endpoint: Endpoint) -> str:
+        """Returns what happened, should the job turn out to have written no outcome."""
+
+        def is_over() -> bool:
             self._take_events(job)
             self._interruption.check()
             self._check_deadline()
-            return job.exit_code() is not None
+            return job.exit_code() is not None or not endpoint.is_up()
 
         self._deadline = time.monotonic() + _START_BACKSTOP_SECONDS
         try:
-            wait_until(has_exited, math.inf)
+            wait_until(is_over, math.inf)
         finally:
             job.stop()
             self._take_events(job)
-        return job.exit_code()
+        if not endpoint.is_up():
+            return "The run's cluster died."
+        return f"The run's entry point died with exit code {job.exit_code()}."
 
     def _take_events(self, job: Job) -> None:
         for event in job.new_events():
@@ -135,10 +137,6 @@ class Supervisor:
         if self._folder.read().started:
             raise RunTimeout(f"{self._call.name} ran past its timeout and its cluster is stuck.")
         raise ClusterError(f"The function had not started after {_START_BACKSTOP_SECONDS} s.")
-
-    def _log_ending(self, outcome: Outcome) -> None:
-        if failure := outcome.failure:
-            self._folder.append(events.Traceback(self._redact(failure.summary())))
 
     def _note(self, text: str) -> None:
         self._folder.append(events.note(text))

@@ -1,7 +1,7 @@
 """What every provider does: plan, up, connect and down."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +29,7 @@ class Endpoint:
     """How a process on this machine reaches a running cluster."""
 
     env: Mapping[str, str | None]  # None unsets a variable
+    is_up: Callable[[], bool] = lambda: True  # cheap: it is asked several times a second
 
     def applied_to(self, environ: Mapping[str, str]) -> dict[str, str]:
         merged = {**environ, **self.env}

@@ -53,6 +53,11 @@ class LoopbackNode(Node):
         super().start_api_server(include_dashboard=True, raise_on_failure=True)
         return str(self.webui_url)
 
+    def vital_pids(self) -> set[int]:
+        """The processes that the node can't go on without."""
+        vital = (self.all_processes.get(kind, ()) for kind in ("gcs_server", "raylet"))
+        return {info.process.pid for infos in vital for info in infos}
+
     def start_api_server(self, **_: Any) -> None:
         self._webui_url = ""
 

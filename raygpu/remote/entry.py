@@ -14,6 +14,7 @@ from raygpu.storage import files
 from raygpu.wire import events
 from raygpu.wire.call import Call
 from raygpu.wire.outcome import Outcome
+from raygpu.wire.redaction import Redactor
 
 
 def main(outcome_path: Path) -> None:
@@ -29,7 +30,8 @@ def main(outcome_path: Path) -> None:
         os._exit(130)
     except Exception as error:
         outcome = Outcome.raised(error)
-    files.write_atomically(outcome_path, *outcome.pack())
+    redact = Redactor({**os.environ, **call.env})
+    files.write_atomically(outcome_path, *outcome.redacted(redact).pack())
     relay.flush()
     # Ray frees a job's actors and GPUs when its driver is gone. A shutdown only takes longer.
     os._exit(0)

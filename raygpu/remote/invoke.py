@@ -16,6 +16,8 @@ def invoke(payload: bytes, rank: int | None = None) -> Outcome:
 
             value = asyncio.run(value)
         return Outcome.returned(value)
+    except KeyboardInterrupt:
+        raise  # how a script is cancelled
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return Outcome.returned(None)

@@ -3,11 +3,12 @@
 import contextlib
 import pickle
 import traceback
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, BinaryIO, Literal, Self
 
 from raygpu.errors import NotSerializable, RemoteError
 from raygpu.wire import frames, pickling
+from raygpu.wire.redaction import Redactor
 
 Ending = Literal["succeeded", "failed", "cancelled", "lost"]
 
@@ -46,6 +47,15 @@ class Outcome:
         text = "".join(traceback.format_exception(error))
         failure = Failure(type(error).__name__, str(error), text, rank)
         return cls(status, failure, [pickling.dump_exception(error)])
+
+    def redacted(self, redact: Redactor) -> Self:
+        """A value is left alone: the function meant to return it."""
+        if (failure := self.failure) is None:
+            return self
+        failure = replace(
+            failure, message=redact(failure.message), traceback=redact(failure.traceback)
+        )
+        return replace(self, failure=failure, pickles=list(map(redact.in_pickle, self.pickles)))
 
     def pack(self) -> list[bytes]:
         failure = self.failure and asdict(self.failure)

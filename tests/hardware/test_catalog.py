@@ -32,8 +32,16 @@ def test_short_names():
 def test_memory():
     gigabytes = {kind.value: kind.memory / 1e9 for kind in GPUType}
     assert gigabytes == {
-        "A10": 24, "A10G": 24, "T4": 16, "L4": 24, "L40S": 48, "V100": 16,
-        "A100": 40, "H100": 80, "H200": 141, "B200": 180,
+        "A10": 24,
+        "A10G": 24,
+        "T4": 16,
+        "L4": 24,
+        "L40S": 48,
+        "V100": 16,
+        "A100": 40,
+        "H100": 80,
+        "H200": 141,
+        "B200": 180,
     }
     assert known_memory("a100-80gb") == 80e9
     assert known_memory("RTX 4090") is None

@@ -6,7 +6,7 @@ import pytest
 
 from raygpu import RayGPUError, distributed, get_run, list_runs, ray_launch
 from raygpu.errors import InvalidOption, NotEnoughGPUs, NotSerializable, RunNotFound
-from raygpu.launch.redaction import Redactor
+from raygpu.wire.redaction import Redactor
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ stuck.distributed()
 """
 
 
-def helper_named(home, module):
-    return next(p for p in processes_of(home) if module in p.cmdline())
+def helper_named(home, name):
+    return next(p for p in processes_of(home) if name in (p.name(), *p.cmdline()))
 
 
 def test_a_launch_contacts_nothing_and_keeps_out_of_the_users_home(home, tmp_path, monkeypatch):
@@ -150,6 +150,7 @@ def test_nothing_is_left_15_seconds_after_the_caller_is_killed(home, tmp_path):
     [
         ["raygpu.providers.local.keeper"],
         ["raygpu.launch.supervisor"],
+        pytest.param(["gcs_server"], marks=pytest.mark.slow),
         pytest.param(["raygpu.remote.entry"], marks=pytest.mark.slow),
         pytest.param(
             ["raygpu.tracking.server", "raygpu.providers.local.keeper", "raygpu.launch.supervisor"],
@@ -163,7 +164,7 @@ def test_the_death_of_our_own_processes_loses_the_run_and_leaves_nothing(home, t
         read_until(caller, "running")
         for victim in [helper_named(home, module) for module in victims]:
             victim.kill()
-        assert RunLost.__name__ in caller.communicate(timeout=100)[0]
+        assert RunLost.__name__ in caller.communicate(timeout=45)[0]
     eventually(lambda: not processes_of(home), seconds=15)
     (run,) = list_runs()
     assert run.status() == "lost"

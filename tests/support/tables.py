@@ -24,4 +24,4 @@ def customers(rows=2000, seed=0):
 
 
 def with_label(frame, label):
-    return frame.drop(columns=[name for name in ("churn", "tier", "value") if name != label])
+    return frame.drop(columns=list({"churn", "tier", "value"} - {label}), errors="ignore")

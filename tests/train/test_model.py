@@ -9,6 +9,7 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from mlflow.pyfunc import scoring_server
 
 from raygpu.errors import DataError
 from raygpu.train import XGBoost
@@ -65,7 +66,10 @@ def test_an_unseen_category_is_missing_and_a_whole_row_may_be(result, model):
 def test_it_answers_mlflows_scoring_protocol(result, model):
     row = {**dict.fromkeys(result.features), "city": "Oslo", "age[<80]": 30, "joined": "2021-02-03"}
     request = json.dumps({"dataframe_records": [row]})
-    answer = mlflow.models.validate_serving_input(result.model_uri, request)
+    reply = scoring_server.invocations(
+        request, "application/json", model, model.metadata.get_input_schema()
+    )
+    answer = pd.DataFrame(json.loads(reply.response)["predictions"])
     typed = pd.DataFrame([{**row, "joined": datetime.date(2021, 2, 3)}])
     pd.testing.assert_frame_equal(answer, result.predict(typed))
 

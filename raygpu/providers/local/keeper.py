@@ -1,4 +1,5 @@
-"""The parent of every process of a local cluster. It ends them all when its owner dies."""
+"""The parent of every process of a local cluster. It ends them all when it is stopped, or when
+its owner or the head node dies."""
 
 import contextlib
 import ctypes
@@ -40,11 +41,13 @@ def main(folder: Path) -> None:
     paths.write(state)
     # In a thread, so that a cluster which is still starting can be stopped. It never returns:
     # the kernel kills Ray's processes when the thread that started them ends.
-    threading.Thread(target=_start, args=(paths, state, stop), daemon=True).start()
+    vital: set[int] = set()
+    threading.Thread(target=_start, args=(paths, state, stop, vital), daemon=True).start()
 
     owner = ProcessId(**state.owner)
     while not stop.wait(_OWNER_POLL_SECONDS) and owner.find():
-        _reap()
+        if vital & _reap():
+            break
     processes.kill_all(lambda: psutil.Process().children(recursive=True))
     _reap()
     shutil.rmtree(state.temp_dir, ignore_errors=True)
@@ -53,13 +56,14 @@ def main(folder: Path) -> None:
     os._exit(0)
 
 
-def _start(paths: ClusterFiles, state: State, stop: threading.Event) -> None:
+def _start(paths: ClusterFiles, state: State, stop: threading.Event, vital: set[int]) -> None:
     try:
         dashboard = LazyDashboard()
         os.environ["RAY_API_SERVER_ADDRESS"] = dashboard.url
         head = _start_node(state.nodes[0], None, state)
         for local in state.nodes[1:]:
             _start_node(local, head, state)
+        vital |= head.vital_pids()
         paths.write(replace(state, address=head.gcs_address))
     except BaseException:
         traceback.print_exc()
@@ -113,10 +117,13 @@ def _adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _reap() -> None:
+def _reap() -> set[int]:
+    """The children that have died since the last call."""
+    dead = set()
     with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+        while pid := os.waitpid(-1, os.WNOHANG)[0]:
+            dead.add(pid)
+    return dead
 
 
 if __name__ == "__main__":

@@ -76,7 +76,8 @@ class LocalProvider(Provider):
         state = paths.read()
         if not (state.address and state.find_keeper()):
             raise ClusterError(f'Cluster "{folder.name}" is not running. Start it again.')
-        yield Endpoint(_ray_env(paths, state) | {"RAY_ADDRESS": state.address})
+        env = _ray_env(paths, state) | {"RAY_ADDRESS": state.address}
+        yield Endpoint(env, is_up=lambda: state.find_keeper() is not None)
 
     def down(self, folder: Path) -> None:
         try:

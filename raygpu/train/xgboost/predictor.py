@@ -31,12 +31,14 @@ class Predictor:
         """MLflow calls this with these names."""
         rows = model_input if isinstance(model_input, pa.Table) else pd.DataFrame(model_input)
         index = None if isinstance(rows, pa.Table) else rows.index
-        scores = self._scores(self.encoding.matrix(self._as_arrow(rows)))
+        scores = self._scores(self.encoding.matrix(self._as_arrow(rows))).astype(np.float64)
         classes = list(self.encoding.label.categories)
         if not classes:
-            return pd.DataFrame({"prediction": scores.astype(np.float64).ravel()}, index=index)
-        chances = np.column_stack([1 - scores, scores]) if scores.ndim == 1 else scores
-        chances = chances.reshape(len(rows), len(classes)).astype(np.float64)
+            return pd.DataFrame({"prediction": scores.ravel()}, index=index)
+        if scores.ndim == 1:
+            chances = np.column_stack([1 - scores, scores]).reshape(len(rows), len(classes))
+        else:
+            chances = scores / scores.sum(axis=1, keepdims=True)  # XGBoost's sum is 1 in 32 bits
         columns = {f"probability_{name}": chances[:, i] for i, name in enumerate(classes)}
         labels = np.array(classes)[chances.argmax(axis=1)]
         return pd.DataFrame({"prediction": labels, **columns}, index=index)

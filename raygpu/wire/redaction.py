@@ -1,4 +1,4 @@
-"""Keeping secrets that a function prints out of its log and its record."""
+"""Keeping secrets that a function prints or raises out of its run's files."""
 
 import re
 from collections.abc import Mapping
@@ -26,3 +26,9 @@ class Redactor:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
+
+    def in_pickle(self, data: bytes) -> bytes:
+        """A pickle stays whole as long as each string keeps its length."""
+        for secret in (secret.encode(errors="replace") for secret in self._secrets):
+            data = data.replace(secret, b"*" * len(secret))
+        return data
