@@ -49,6 +49,7 @@ class TrainingLaunch:
         self._identity = Identity(
             name=f"{'sweep' if search else 'train'} {Path(trainer.data.data).name}",
             mlflow_run_id=_mlflow_run_id(ledger) if ledger else None,
+            needs_mlflow_run=False,  # the training asks the tracker for it
             tags={_TRAINING_TAG: ledger.id} if ledger else {},
         )
         self.run_id = self._identity.id

@@ -14,4 +14,5 @@ class Order:
     target: Target
     store: Store | None  # None: not tracked
     mlflow_run_id: str | None
+    needs_mlflow_run: bool
     caller: ProcessId | None  # None: the run outlives its caller

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 
 from raygpu.launch.records import RunFolder
+from raygpu.processes import wait_until
 from raygpu.tracking.store import Store
-from raygpu.tracking.tracker import Tracker, TrackingFailed
+from raygpu.tracking.tracker import START_SECONDS, Tracker, TrackingFailed
 from raygpu.wire import events
 
 CLOSE_SECONDS = 60
@@ -19,25 +20,35 @@ class RunTracking:
         name = "raygpu.tracking.launch_recorder:LaunchRecorder"
         self._recorder = tracker.host(name, store, folder.id)
         self._opening: Future[tuple[str, str]] | None = None
+        self._run_variables: dict[str, str] = {}
 
     def begin_opening(self, continuing: str | None) -> None:
         record = self._folder.read()
         self._opening = self._recorder.send("open", record.name, record.request, continuing)
 
     def has_answered(self) -> bool:
-        return self._opening is None or self._opening.done()
+        """Whether MLflow has opened the run or refused to. The first yes also records that."""
+        if self._opening and self._opening.done():
+            opening, self._opening = self._opening, None
+            try:
+                run_id, experiment_id = opening.result()
+            except TrackingFailed as error:
+                self._warn("this run is not tracked", error)
+            else:
+                self._folder.update(tracking_uri=self._store.public_uri, mlflow_run_id=run_id)
+                self._run_variables = {
+                    "MLFLOW_RUN_ID": run_id,
+                    "MLFLOW_EXPERIMENT_ID": experiment_id,
+                }
+        return self._opening is None
+
+    def wait_for_answer(self) -> None:
+        if not wait_until(self.has_answered, START_SECONDS):
+            self._warn("the function can't log to its run", f"no answer in {START_SECONDS} s")
 
     def variables(self) -> dict[str, str]:
-        """What points the function's MLflow at the run."""
-        assert self._opening is not None
-        variables = self._store.variables() | self._tracker.variables()
-        try:
-            run_id, experiment_id = self._opening.result(0)
-        except (TrackingFailed, TimeoutError) as error:
-            self._warn("this run is not tracked", error)
-            return variables
-        self._folder.update(tracking_uri=self._store.public_uri, mlflow_run_id=run_id)
-        return variables | {"MLFLOW_RUN_ID": run_id, "MLFLOW_EXPERIMENT_ID": experiment_id}
+        """What points the function's MLflow at the store, and at the run if that is open."""
+        return self._store.variables() | self._tracker.variables() | self._run_variables
 
     def log_usage(self, readings: Mapping[str, float]) -> None:
         self._recorder.send("log_usage", readings)
@@ -48,8 +59,8 @@ class RunTracking:
             self._recorder.ask("close", run_id, status, self._folder.log_text(), timeout=timeout)
         except TrackingFailed as error:
             self._warn("its run there may still show as running", error)
+        self.has_answered()
 
-    def _warn(self, consequence: str, error: Exception) -> None:
-        cause = str(error) or "no answer"
+    def _warn(self, consequence: str, cause: object) -> None:
         text = f"Warning: MLflow at {self._store.public_uri} failed, so {consequence}: {cause}"
         self._folder.append(events.note(text))

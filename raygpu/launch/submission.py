@@ -33,6 +33,7 @@ class Identity:
     name: str
     id: str = field(default_factory=files.new_id)
     mlflow_run_id: str | None = None  # a run to continue, in place of a new one
+    needs_mlflow_run: bool = True  # False lets the function start while MLflow is still loading
     tags: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -86,7 +87,14 @@ class Submission:
         if script_flags.current.dry_run:
             raise script_flags.DryRun(self.describe())
         identity, folder = self._identity, RunFolder(self._identity.id)
-        order = Order(self._call, self._target, self._store, identity.mlflow_run_id, caller)
+        order = Order(
+            self._call,
+            self._target,
+            self._store,
+            identity.mlflow_run_id,
+            identity.needs_mlflow_run,
+            caller,
+        )
         files.private_folder(folder.path)
         lock = locks.acquire(folder.lock)
         assert lock is not None

@@ -22,7 +22,7 @@ from raygpu.launch.records import RunFolder
 from raygpu.launch.run_tracking import CLOSE_SECONDS, RunTracking
 from raygpu.processes import wait_until
 from raygpu.providers.base import Endpoint
-from raygpu.tracking.tracker import START_SECONDS, Tracker
+from raygpu.tracking.tracker import Tracker
 from raygpu.wire import events
 from raygpu.wire.outcome import Outcome
 from raygpu.wire.redaction import Redactor
@@ -97,7 +97,8 @@ class Supervisor:
             settings.SCRATCH: str(self._folder.scratch),
         }
         if self._tracking:
-            wait_until(self._tracking.has_answered, START_SECONDS)
+            if self._order.needs_mlflow_run:
+                self._tracking.wait_for_answer()
             variables |= self._tracking.variables()
         return variables
 
@@ -106,6 +107,8 @@ class Supervisor:
 
         def is_over() -> bool:
             self._take_events(job)
+            if self._tracking:
+                self._tracking.has_answered()
             self._interruption.check()
             self._check_deadline()
             return job.exit_code() is not None or not endpoint.is_up()

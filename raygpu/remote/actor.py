@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import ray
+from threadpoolctl import threadpool_limits
 
 from raygpu.remote import mlflow_hook
 from raygpu.remote.invoke import invoke
@@ -22,7 +23,7 @@ class Seat:
 
     address: str
     free_port: int
-    devices: list[str]
+    devices: list[str]  # its own, or if it has none, its node's
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Actor:
         return actor_name(self._rank)
 
     def seat(self) -> Seat:
-        # Ray has narrowed this to the actor's own GPU, if it has one.
-        devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        own = ray.get_runtime_context().get_accelerator_ids().get("GPU")
+        devices = own or os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         address = ray.util.get_node_ip_address()
         with socket.socket() as probe:
             probe.bind((address, 0))
@@ -53,6 +54,8 @@ class Actor:
 
     def run(self, payload: bytes, variables: Mapping[str, str]) -> Report:
         os.environ.update(variables)
+        if (threads := variables["OMP_NUM_THREADS"]).isdigit():
+            threadpool_limits(int(threads))  # Ray has loaded NumPy, which read the variable then
         mlflow_hook.install()
         return Report(invoke(payload, self._rank), time.time())
 

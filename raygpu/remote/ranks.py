@@ -41,10 +41,9 @@ def start_members(call: Call, relay: Relay) -> list[Member]:
         return _start_ranks(call, _reserve(call, counts, eligible, relay), counts, nodes)
     # It holds no GPU and no CPU, so that its own tasks and actors can have them all.
     node = eligible[0]
-    actor = _start(call, None, node.threads(1), label_selector=node_selector([node]))
+    actor = _start(None, num_cpus=0, label_selector=node_selector([node]))
     (seat,) = _seats([actor])
-    devices = ",".join(seat.devices[: call.resources.gpus])
-    variables = {"CUDA_VISIBLE_DEVICES": devices, settings.DEVICE: _device(call, node)}
+    variables = _compute_variables(call, node, 1, seat.devices[: call.resources.gpus])
     return [Member(None, actor, variables)]
 
 
@@ -74,23 +73,20 @@ def _start_ranks(
     hosts = [next(n for n in nodes if n.id == node_ids[index]) for index in range(len(counts))]
     places = [(index, local) for index, count in enumerate(counts) for local in range(count)]
     cpus = call.resources.cpus_per_gpu or 0
-    actors = []
-    for rank, (index, _) in enumerate(places):
-        node = hosts[index]
-        share = cpus / node.cpus if cpus and not node.simulated else 1 / node.gpus
-        bundle = PlacementGroupSchedulingStrategy(group, index)
-        options = {"num_gpus": 1, "num_cpus": cpus, "scheduling_strategy": bundle}
-        actors.append(_start(call, rank, node.threads(share), **options))
-
+    bundles = [PlacementGroupSchedulingStrategy(group, index) for index, _ in places]
+    actors = [
+        _start(rank, num_gpus=1, num_cpus=cpus, scheduling_strategy=bundle)
+        for rank, bundle in enumerate(bundles)
+    ]
     seats = _seats(actors)
     members = []
     for rank, (index, local) in enumerate(places):
-        neighbours = seats[rank - local : rank - local + counts[index]]
-        variables = _torchrun_variables(rank, index, local, counts, seats[0], call) | {
-            # All of the node's, because users call set_device(LOCAL_RANK).
-            "CUDA_VISIBLE_DEVICES": ",".join(seat.devices[0] for seat in neighbours),
-            settings.DEVICE: _device(call, hosts[index]),
-        }
+        node = hosts[index]
+        share = cpus / node.cpus if cpus and not node.simulated else 1 / node.gpus
+        # All of the node's devices, because users call set_device(LOCAL_RANK).
+        devices = [seat.devices[0] for seat in seats[rank - local : rank - local + counts[index]]]
+        variables = _torchrun_variables(rank, index, local, counts, seats[0], call)
+        variables |= _compute_variables(call, node, share, devices)
         members.append(Member(rank, actors[rank], variables))
     return members
 
@@ -118,10 +114,18 @@ def _torchrun_variables(
     return {name: str(value) for name, value in variables.items()}
 
 
-def _start(call: Call, rank: int | None, threads: int, **options: Any) -> Any:
-    chosen = call.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or str(threads)
-    options = {"num_cpus": 0, "runtime_env": {"env_vars": {"OMP_NUM_THREADS": chosen}}, **options}
+def _start(rank: int | None, **options: Any) -> Any:
     return ray.remote(Actor).options(**options).remote(rank)
+
+
+def _compute_variables(call: Call, node: Node, share: float, devices: list[str]) -> dict[str, str]:
+    """Set in the actor and not in its runtime environment, which its own tasks would inherit."""
+    threads = call.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
+    return {
+        "OMP_NUM_THREADS": threads or str(node.threads(share)),
+        "CUDA_VISIBLE_DEVICES": ",".join(devices),
+        settings.DEVICE: "cuda" if call.resources.gpus and not node.simulated else "cpu",
+    }
 
 
 def _seats(actors: list[Any]) -> list[Seat]:
@@ -130,7 +134,3 @@ def _seats(actors: list[Any]) -> list[Seat]:
     except ray.exceptions.RayError as error:
         raise ClusterError(f"The function's processes did not start: {error}") from None
     return seats
-
-
-def _device(call: Call, node: Node) -> str:
-    return "cuda" if call.resources.gpus and not node.simulated else "cpu"

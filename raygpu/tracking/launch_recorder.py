@@ -2,14 +2,23 @@
 
 import itertools
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from mlflow.entities import Run
 
 from raygpu.tracking.client import Client
 from raygpu.tracking.store import Store
+from raygpu.tracking.tracker import START_SECONDS
 
 _STATUS = {"succeeded": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "lost": "KILLED"}
+# A tracker serves one launch at most.
+_launch_run_id: Future[str | None] = Future()
+
+
+def launch_run_id() -> str | None:
+    """The run of the launch that started this tracker, once it is open. None if that failed."""
+    return _launch_run_id.result(START_SECONDS)
 
 
 class LaunchRecorder:
@@ -24,7 +33,10 @@ class LaunchRecorder:
         self, name: str, request: Mapping[str, Any], continuing: str | None
     ) -> tuple[str, str]:
         """Returns the ids of the run and of its experiment."""
-        self._run = self._client.open_run(name, {"raygpu.run_id": self._launch_id}, continuing)
+        try:
+            self._run = self._client.open_run(name, {"raygpu.run_id": self._launch_id}, continuing)
+        finally:
+            _launch_run_id.set_result(self._run.info.run_id if self._run else None)
         run_id = self._run.info.run_id
         # Prefixed, so that the function is free to log a parameter called `gpus` or `timeout`.
         given = {f"raygpu.{k}": v for k, v in request.items() if v not in (None, [], {})}

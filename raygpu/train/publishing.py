@@ -73,10 +73,8 @@ class _MLflowPublisher(Publisher):
     def open(self, job: Job, ledger: Ledger, *, is_sweep: bool, in_launch_run: bool) -> None:
         self._ledger = ledger
         header = ledger.header()
-        own_run = self._store.parent_run_id if in_launch_run else None
         settings = {**header.identity, "device": job.device, "workers": job.workers}
-        continuing = own_run or header.mlflow_run_id
-        plan = (ledger.id, continuing, is_sweep, own_run is None, settings, job.describe())
+        plan = (ledger.id, header.mlflow_run_id, is_sweep, in_launch_run, settings, job.describe())
         self._recorder.send("open", *plan).add_done_callback(self._remember_run)
         for trial in ledger.trials():
             self.sync(trial)

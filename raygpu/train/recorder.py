@@ -16,6 +16,7 @@ from mlflow.entities import Run
 
 from raygpu.tracking import models
 from raygpu.tracking.client import PARENT_TAG, Client
+from raygpu.tracking.launch_recorder import launch_run_id
 from raygpu.tracking.models import TRIAL_TAG
 from raygpu.tracking.store import Store
 from raygpu.train.publishing import Publication
@@ -38,12 +39,13 @@ class TrainingRecorder:
         training_id: str,
         continuing: str | None,
         is_sweep: bool,
-        is_ours_to_end: bool,
+        in_launch_run: bool,
         settings: Mapping[str, Any],
         data: dict[str, Any],
     ) -> str:
-        self._id, self._continuing, self._is_sweep = training_id, continuing, is_sweep
-        self._is_ours_to_end, self._settings, self._data = is_ours_to_end, settings, data
+        self._id, self._is_sweep, self._settings, self._data = training_id, is_sweep, settings, data
+        shared = launch_run_id() if in_launch_run else None
+        self._continuing, self._is_ours_to_end = shared or continuing, shared is None
         self._retry_at = time.monotonic() + _RETRY_SECONDS
         run_id: str = self._parent.info.run_id
         self._retry_at = 0
