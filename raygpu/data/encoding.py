@@ -37,6 +37,8 @@ class Column:
         """NaN stands for a missing value, and for a category that training never saw."""
         if pa.types.is_dictionary(values.type):
             values = values.cast(values.type.value_type)
+        if pa.types.is_string_view(values.type):
+            values = values.cast(pa.string())
         if values.null_count == len(values):
             return np.full(len(values), np.nan, np.float32)
         convert = {"number": _numbers, "time": _days, "category": self._codes}[self.kind]
@@ -121,6 +123,19 @@ def kind_of(data_type: pa.DataType) -> Kind | None:
     return next((kind for kind, tests in kinds.items() if any(t(data_type) for t in tests)), None)
 
 
+def from_pandas(series: Any) -> pa.Array:
+    """With categories as their values, and as text what has no plain type: intervals, mixtures."""
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        values = pa.array(series, from_pandas=True)
+        kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+        if not isinstance(kind, pa.BaseExtensionType):
+            return values.cast(kind)
+    pairs = zip(series, series.isna(), strict=True)
+    return pa.array(
+        [None if is_missing else str(value) for value, is_missing in pairs], pa.string()
+    )
+
+
 def require_columns(needed: Sequence[str], present: Sequence[str]) -> None:
     if missing := sorted(set(needed) - set(present)):
         raise ValueError(f"The rows lack {len(missing)} of the model's columns: {missing[:20]}.")
@@ -143,10 +158,11 @@ def _days(values: Any) -> Any:
     """Days since 1970 in UTC. A time with no zone counts as UTC."""
     if _is_text(values.type):
         text = _without_missing(values)
+        text = pc.replace_substring_regex(text, r"(\.\d{6})\d+", r"\1")
         try:
-            values = text.cast(pa.timestamp("ns"))
+            values = text.cast(pa.timestamp("us"))
         except pa.ArrowInvalid:
-            values = text.cast(pa.timestamp("ns", "UTC"))
+            values = text.cast(pa.timestamp("us", "UTC"))
     if not (pa.types.is_timestamp(values.type) or pa.types.is_date(values.type)):
         raise pa.ArrowInvalid(f"it holds {values.type}")
     milliseconds = values.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raygpu.data.encoding import Column, kind_of
+from raygpu.data.encoding import Column, Kind, kind_of
 from raygpu.data.split import Rows
+from raygpu.data.table import CATEGORY_MARK
 from raygpu.errors import DataError
 
 MOST_CATEGORIES = 100_000
 # With fewer values than this, all of them being different says nothing.
 _FEWEST_TO_JUDGE = 50
+_STRETCH_ROWS = 2**18
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|index|idx)$|^id[\W_]|^row[\W_]?(num|number)?$|^unnamed: 0$)"
     r"|[a-z](Id|ID)$"
@@ -31,7 +34,7 @@ class FeatureChooser:
 
     def choose(self, names: Sequence[str]) -> list[Column]:
         schema = self._train.table.schema
-        kinds = {name: kind_of(schema.field(name).type) for name in names}
+        kinds = {name: _kind(schema.field(name)) for name in names}
         for name in (name for name, kind in kinds.items() if kind is None):
             raise DataError(
                 f"Column {name!r} holds {schema.field(name).type}, which can't be a feature. "
@@ -44,13 +47,13 @@ class FeatureChooser:
             if kind and (name in categories if kind == "category" else self._keeps_number(name))
         ]
 
-    def _categories(self, names: list[str]) -> dict[str, list[str]]:
+    def _categories(self, names: list[str]) -> dict[str, list[Any]]:
         """From training rows only: XGBoost would bin a code that it never saw as another one."""
-        found: dict[str, set[str]] = {name: set() for name in names}
+        found: dict[str, set[Any]] = {name: set() for name in names}
         filled = dict.fromkeys(names, 0)
         for block in self._train.blocks(names) if names else ():
             for name in (name for name in names if len(found[name]) <= MOST_CATEGORIES):
-                values = _as_text(block.column(name), name).drop_null()
+                values = _comparable(block.column(name), name).drop_null()
                 found[name].update(pc.unique(values).to_pylist())
                 filled[name] += len(values)
         kept = [name for name in names if self._keeps_text(name, len(found[name]), filled[name])]
@@ -74,7 +77,11 @@ class FeatureChooser:
         values = self._sample.column(name).drop_null()
         if not pa.types.is_integer(values.type) or len(values) < _FEWEST_TO_JUDGE:
             return True
-        if len(pc.unique(values)) < len(values):
+        if _has_repeats(values):
+            return True
+        # A sample may take just one row of each group, so a stretch is read whole as well.
+        stretch = next(self._train.table.blocks([name], stop=_STRETCH_ROWS, rows=_STRETCH_ROWS))
+        if _has_repeats(stretch.column(name).drop_null()):
             return True
         if _ID_NAME.search(name):
             return self._suspect(name, "an id, with another value in each row")
@@ -95,7 +102,18 @@ class FeatureChooser:
         return self._named
 
 
-def _as_text(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+def _has_repeats(values: pa.ChunkedArray) -> bool:
+    return len(pc.unique(values)) < len(values)
+
+
+def _kind(field: pa.Field) -> Kind | None:
+    is_marked = CATEGORY_MARK in (field.metadata or {}) and pa.types.is_integer(field.type)
+    return "category" if is_marked else kind_of(field.type)
+
+
+def _comparable(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    if pa.types.is_integer(values.type):
+        return values
     try:
         return values.cast(pa.string())
     except pa.ArrowInvalid:

@@ -61,7 +61,8 @@ class Prepared:
     train: Rows
     validation: Rows
     validation_classes: int  # how many of the classes occur there
-    has_missing: bool
+    has_missing: bool  # in a sample
+    distinct: list[float]  # each feature's count of values; infinite where it has many
     example: pa.Table
     warnings: list[str]
 
@@ -118,9 +119,11 @@ def prepare(spec: DataSpec, scratch: Path) -> Prepared:
     matrix = encoding.matrix(sample)
     warnings += leak_warnings(encoding, matrix, label.encode(sample.column(label_name)))
     example = sample.select(encoding.names).take(list(range(min(_EXAMPLE_ROWS, len(sample)))))
+    counts = (len(np.unique(column)) for column in matrix.T)
+    distinct = [n if n < len(matrix) / 4 or len(matrix) == table.rows else np.inf for n in counts]
     has_missing = bool(np.isnan(matrix).any())
     return Prepared(
-        task, encoding, weight, train, validation, classes, has_missing, example, warnings
+        task, encoding, weight, train, validation, classes, has_missing, distinct, example, warnings
     )
 
 

@@ -14,8 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raygpu.data import text
+from raygpu.data.encoding import from_pandas
 from raygpu.data.parquet import is_parquet, open_parquet
-from raygpu.data.table import Table
+from raygpu.data.table import CATEGORY_MARK, Table
 from raygpu.errors import DataError, suggest
 
 # A path, a folder or a glob; a pandas DataFrame; an Arrow table; a Ray Dataset.
@@ -135,12 +136,14 @@ def _arrow_blocks(source: Source) -> tuple[str, Iterable[pa.Table]]:
 
 
 def _frame_to_arrow(frame: Any) -> pa.Table:
-    table = pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False)
-    # Parquet keeps only text as categories, and would turn category 3 into the number 3.
+    columns = [from_pandas(series) for _, series in frame.items()]
+    # Parquet keeps only text as categories, so the mark says that a 3 is not a quantity.
+    marks = [{CATEGORY_MARK: b"1"} if str(kind) == "category" else None for kind in frame.dtypes]
     fields = [
-        f.with_type(pa.string()) if pa.types.is_dictionary(f.type) else f for f in table.schema
+        pa.field(str(name), column.type, metadata=mark)
+        for name, column, mark in zip(frame.columns, columns, marks, strict=True)
     ]
-    return table.cast(pa.schema(fields))
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
 def _dataset_blocks(dataset: Any) -> Iterable[pa.Table]:

@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raygpu.errors import DataError, suggest
 
+CATEGORY_MARK = b"raygpu.category"  # in the metadata of a field whose numbers are categories
+
 _CELLS_PER_BLOCK = 2**22
+_MOST_CELLS_TO_SCAN = 2**24
 _READ_BUFFER_BYTES = 2**18
 
 
@@ -52,10 +56,12 @@ class Table:
             yield pa.concat_tables(pending)
 
     def sample(self, columns: Sequence[str], rows: int) -> pa.Table:
-        """About `rows` rows in order, from all over the table."""
-        if self.rows * len(columns) <= _CELLS_PER_BLOCK:
-            whole = pa.concat_tables(self.blocks(columns))
-            return whole[:: max(1, self.rows // rows)]
+        """About `rows` rows in order: random ones, or of a large table, some row groups' first."""
+        if self.rows * len(columns) <= _MOST_CELLS_TO_SCAN:
+            random, share = np.random.default_rng(0), rows / self.rows
+            return pa.concat_tables(
+                block.filter(random.random(len(block)) < share) for block in self.blocks(columns)
+            )
         groups = list(self._row_groups())
         chosen = groups[:: -(-len(groups) // 8)]
         each = -(-rows // len(chosen))

@@ -60,6 +60,8 @@ class Lane:
     def _restart(self, stored: Trial, error: WorkerLost) -> None:
         if stored.restarts >= MOST_RESTARTS:
             cause = f"lost its workers {MOST_RESTARTS + 1} times: {error}"
+            if not any(trial.rounds for trial in self._board.trials()):
+                raise TrainingError(f"No round could be trained. Trial {stored.number} {cause}")
             self._board.finish(replace(stored, status="failed", metrics={}, error=cause))
         else:
             self._say(f"Trial {stored.number} restarts from round {stored.rounds}: {error}")

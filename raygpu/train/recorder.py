@@ -22,6 +22,7 @@ from raygpu.tracking.store import Store
 from raygpu.train.publishing import Publication
 from raygpu.train.results import Model, Trial
 
+_TRAINING_TAG = "raygpu.training_id"
 _STATUS_TAG = "raygpu.trial_status"
 _RETRY_SECONDS = 30
 
@@ -93,16 +94,17 @@ class TrainingRecorder:
     @functools.cached_property
     def _parent(self) -> Run:
         name = f"{'sweep' if self._is_sweep else 'fit'} {Path(self._data['source']).name}"
-        run = self._client.open_run(name, {}, self._continuing)
+        # By its tag too: a store that was down at the start gave the ledger no id to keep.
+        continuing = self._continuing or self._client.find_tagged(_TRAINING_TAG, self._id)
+        run = self._client.open_run(name, {_TRAINING_TAG: self._id}, continuing)
         run_id = self._continuing = run.info.run_id
         rows = {f"rows.{name}": count for name, count in self._data["rows"].items()}
         settings = {
             k.replace(" ", "_"): v for k, v in self._settings.items() if v not in (None, {})
         }
-        self._client.set_tags(run_id, {"raygpu.training_id": self._id})
+        self._client.set_tags(run_id, {_TRAINING_TAG: self._id})
         self._client.log_params(run_id, {"source": self._data["source"], **rows})
         self._client.log_params(run_id, {f"setting.{k}": v for k, v in settings.items()})
-        self._client.mlflow.log_dict(run_id, self._data, "data.json")
         return run
 
     @functools.cached_property
@@ -168,6 +170,7 @@ class TrainingRecorder:
             self._client.log_params(run_id, {f"best_of_{trials}.{k}": v for k, v in chosen.items()})
         self._client.set_tags(run_id, {f"best.{name}": value for name, value in chosen.items()})
         self._client.log_metrics(run_id, points)
+        self._client.mlflow.log_dict(run_id, self._data, "data.json")
         self._client.mlflow.log_dict(run_id, best.importance, "feature_importance.json")
 
 

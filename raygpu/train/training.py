@@ -91,6 +91,8 @@ def train(trainer: Trainer, search: Search, campaign: Campaign) -> SweepResult:
             publisher.sync(trial)
 
         board = Board(job, search, ledger, campaign.time_budget, on_stored)
+        if any(trial.status == "stopped" for trial in board.trials()):
+            narrator.say("Trials that the time budget stopped have ended, and are not continued.")
         publisher.open(job, ledger, is_sweep=is_sweep, in_launch_run=campaign.is_whole_launch)
         _run_lanes(job, board, narrator, trainer.checkpoint_every)
         return _conclude(job, board, ledger, publisher, narrator)

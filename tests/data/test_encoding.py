@@ -30,6 +30,12 @@ DAY = datetime.datetime(1970, 1, 3, 12)
         (Column("c", "time"), pa.array(["1970-01-03T14:00:00+02:00"]), [2.5]),
         (Column("c", "category", ["a", "é"]), pa.array(["é", "new", None, " a"]), [1, NAN, NAN, 0]),
         (Column("c", "category", ["a", "b"]), pa.array(["b"]).dictionary_encode(), [1]),
+        (Column("c", "category", ["a", "b"]), pa.array(["b"], pa.string_view()), [1]),
+        (
+            Column("c", "time"),
+            pa.array(["9999-12-31", "1970-01-02 00:00:00.000000001"]),
+            [2932896, 1],
+        ),
         (Column("c", "category", ["a", "b"]), pa.array([NAN]), [NAN]),
         (Column("c", "category", ["01", "02", "x"]), pa.array([2.0, 3.0]), [1, NAN]),
         (Column("c", "category", ["01", "1"]), pa.array(["1", "01", "001"]), [1, 0, NAN]),

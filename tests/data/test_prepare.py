@@ -69,6 +69,16 @@ def test_id_like_columns_are_left_out_unless_named(prepared):
     assert prepared(frame, "churn", features=["ID", "name"]).encoding.names == ["id", "name"]
 
 
+def test_in_a_large_sorted_table_a_groups_id_is_kept_and_a_leak_is_found(prepared):
+    rows = np.arange(400_000)
+    frame = pd.DataFrame(
+        {"store_id": rows // 3 % 10**5, "y": rows // 200_000, "tell": rows // 200_000}
+    )
+    data = prepared(frame, "y")
+    assert data.encoding.names == ["store_id", "tell"]
+    assert [warning.split("'")[1] for warning in data.warnings] == ["tell"]
+
+
 @pytest.mark.parametrize(
     ("label", "leak"),
     [

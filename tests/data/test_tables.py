@@ -93,12 +93,10 @@ def test_a_missing_file_names_its_nearest_neighbour(tmp_path):
         open_table(tmp_path / "trian.csv", tmp_path)
 
 
-def test_a_frames_categories_stay_categories_and_its_index_is_no_column(tmp_path):
-    frame = pd.DataFrame({"zip": pd.Categorical([3, 1]), 0: [0.5, 1.5]}, index=[7, 9])
+def test_a_frames_index_is_no_column_and_a_mixed_column_is_text(tmp_path):
+    frame = pd.DataFrame({"mixed": [3, "a"], 0: [0.5, 1.5]}, index=[7, 9])
     (block,) = (table := open_table(frame, tmp_path)).blocks(table.schema.names)
-    assert block.to_pydict() == {"zip": ["3", "1"], "0": [0.5, 1.5]}
-    with pytest.raises(DataError, match="doesn't have one type"):
-        open_table(pd.DataFrame({"mixed": [1, "a"]}), tmp_path)
+    assert block.to_pydict() == {"mixed": ["3", "a"], "0": [0.5, 1.5]}
 
 
 def test_the_digest_follows_the_contents_and_not_the_place(tmp_path):

@@ -141,6 +141,33 @@ def test_a_table_large_enough_for_summaries_matches_plain_xgboost():
     assert errors[0] == pytest.approx(errors[1], rel=0.005)
 
 
+@pytest.mark.parametrize("is_binned", [False, True])
+def test_validation_values_beyond_the_training_range_score_as_the_model_does(is_binned):
+    def rows(frame, shift):
+        return frame.assign(late=(frame["noise"] + shift).where(frame["churn"] == "yes"))
+
+    test = rows(TEST, np.tile([5, -5], 500))
+    result = fit("churn", rows(TRAIN, 0), test, metric="logloss", external_memory=is_binned)
+    loss = metrics.log_loss(test["churn"] == "yes", result.predict(test)["probability_yes"])
+    assert result.metrics["logloss"] == pytest.approx(loss, abs=1e-6)
+    assert result.metrics["accuracy"] == 1
+
+
+def test_pandas_categories_of_any_kind():
+    frame = TRAIN.assign(
+        churn=pd.Categorical(np.where(TRAIN["churn"] == "yes", 10, 2)),
+        city=pd.Categorical(TRAIN["city"].factorize()[0] * 100),
+        spend=pd.cut(TRAIN["spend"], 5),
+        noise=pd.Categorical(pd.to_datetime(TRAIN["age[<80]"] // 9, unit="D")),
+    )
+    result = fit("churn", frame, frame, metric="error@0.5")
+    predicted = result.predict(frame)
+    assert list(predicted) == ["prediction", "probability_2", "probability_10"]
+    wrong = (predicted["prediction"] != frame["churn"].astype(int)).mean()
+    assert result.metrics["error@0.5"] == pytest.approx(wrong)
+    assert min(result.importance[name] for name in ("city", "spend")) > 0.1
+
+
 def test_each_tree_samples_its_own_columns():
     result = fit("churn", params={"colsample_bytree": 0.25, "max_depth": 1})
     trees = xgboost.Booster(model_file=f"{result.checkpoint}/model.ubj").get_dump()

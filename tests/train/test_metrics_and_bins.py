@@ -41,27 +41,28 @@ def test_bins_from_summaries_are_even_and_keep_rare_values_and_extremes():
     random, rows = np.random.default_rng(0), 200_000
     rare = np.zeros(rows)
     rare[[5, 150_000, 199_999]] = [-1, 3, 7]
-    gappy = np.where(random.random(rows) < 0.7, np.nan, random.random(rows))
     drifting = np.sort(random.lognormal(size=rows))
-    table = np.array([drifting, gappy, rare, np.full(rows, np.nan)], np.float32).T
-    stride = summary.stride_for(rows, 256)
-    blocks = [summary.summarise(block, stride, 256, [False] * 4) for block in np.split(table, 5)]
-    assert sum(map(len, blocks)) < rows / 10
+    gappy = np.where(random.random(rows) < np.linspace(0, 1, rows) ** 4, drifting, np.nan)
+    sparse = np.where(random.random(rows) < 0.01, random.random(rows), np.nan)
+    columns = [random.random(rows), drifting, gappy, sparse, rare, np.full(rows, np.nan)]
+    table = np.array(columns, np.float32).T
+    few = summary.summarise(np.split(table, 5), 256, [False] * 6, lambda counts: counts)
+    assert len(few) < rows / 10
 
-    starts, cuts = xgboost.QuantileDMatrix(np.concatenate(blocks)).get_quantile_cut()
+    starts, cuts = xgboost.QuantileDMatrix(few).get_quantile_cut()
     columns = np.split(cuts, starts[1:-1].astype(int))
-    for values, edges in zip(table.T[:2], columns, strict=False):
+    for values, edges in zip(table.T[:4], columns, strict=False):
         present = np.sort(values[~np.isnan(values)])
         ranks = np.searchsorted(present, edges) / len(present)
         assert np.abs(ranks - np.linspace(0, 1, 257)).max() < 0.5 / 256
         assert (ranks[0], ranks[-1]) == (0, 1)
-    assert columns[2][1:-1].tolist() == [0, 3, 7]
+    assert columns[4][1:-1].tolist() == [0, 3, 7]
 
 
 def test_a_summary_keeps_every_category():
-    codes = np.arange(5000, dtype=np.float32).reshape(-1, 1)
-    assert set(summary.summarise(codes, 64, 256, [True]).ravel()) == set(range(5000))
+    blocks = np.split(np.arange(100_000, dtype=np.float32).reshape(-1, 1), 4)
+    assert len(set(summary.summarise(blocks, 256, [True], lambda n: n).ravel())) == 100_000
 
 
 def test_a_small_table_is_sketched_by_xgboost_itself():
-    assert summary.stride_for(60_000, 256) is None
+    assert not summary.is_worthwhile(60_000, 256)

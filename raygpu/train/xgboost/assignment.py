@@ -20,6 +20,7 @@ class Assignment:
     task: Task
     metrics: Sequence[str]
     device: str
+    bins_on_gpu: bool
     threads: int
     external_memory: bool
     scratch: str

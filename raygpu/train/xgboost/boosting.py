@@ -67,7 +67,10 @@ class Boosting:
         return curves
 
     def save(self, rounds: int) -> bytes:
-        return bytes(self._first(rounds).save_raw())
+        booster = self._first(rounds)
+        if self._matrices.limits is not None:
+            booster.set_attr(feature_limits=json.dumps(self._matrices.limits.tolist()))
+        return bytes(booster.save_raw())
 
     def importance(self, rounds: int) -> dict[str, float]:
         """Each feature's share of the total gain, largest first."""

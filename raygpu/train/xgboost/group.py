@@ -77,10 +77,10 @@ class XGBoostGroup:
         try:
             return self._boost(self._gang.actors, method, *args)
         except TrialFailed as error:
-            if len(self._gang.actors) > 1:
-                self._gang.close()  # they may have stopped at different points of an exchange
-                if any(sign in str(error) for sign in _LOST_PEER):
-                    raise WorkerLost("the workers lost touch with each other") from None
+            # They may have stopped at different points of an exchange, or CUDA may stay broken.
+            self._gang.close()
+            if len(self._gang.actors) > 1 and any(sign in str(error) for sign in _LOST_PEER):
+                raise WorkerLost(f"the workers lost touch with each other: {error}") from None
             raise
 
     def _boost(self, actors: Sequence[Any], method: str, *args: object) -> Any:

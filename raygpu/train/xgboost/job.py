@@ -33,7 +33,7 @@ class XGBoostJob:
         self._data = plan.data
         self._scratch = scratch
         self._gangs: list[Gang] = []
-        self._resources = self._worker_resources()
+        self._resources = [self._worker_resources(lane) for lane in range(plan.sizing.concurrent)]
         self.objective = Objective(plan.metrics[0], plan.metrics[0] in metrics.MAXIMIZED)
         self.device = plan.device
         self.workers = plan.sizing.workers
@@ -76,7 +76,8 @@ class XGBoostJob:
 
     @contextlib.contextmanager
     def group(self, lane: int, is_wanted: Callable[[], bool]) -> Iterator[XGBoostGroup | None]:
-        with contextlib.closing(Gang(self.workers, self._resources, self._plan.pool.nodes)) as gang:
+        gang = Gang(self.workers, self._resources[lane], self._plan.pool.nodes)
+        with contextlib.closing(gang):
             self._gangs.append(gang)
             if gang.wait_for_place(is_wanted, Messenger().say):
                 stall_timeout = self._trainer.stall_timeout
@@ -114,6 +115,7 @@ class XGBoostJob:
                 task=data.task,
                 metrics=self._plan.metrics,
                 device=self.device,
+                bins_on_gpu=self._plan.pool.bins_on_gpu,
                 threads=self._threads(lane * count + rank),
                 external_memory=self._plan.sizing.external_memory,
                 scratch=str(self._scratch),
@@ -129,11 +131,13 @@ class XGBoostJob:
         most = pool.cores if pool.nodes[0].simulated else min(n.threads(1) for n in pool.nodes)
         return max(1, min(each + (seat < spare), most))
 
-    def _worker_resources(self) -> dict[str, float]:
+    def _worker_resources(self, lane: int) -> dict[str, float]:
         pool, sizing = self._plan.pool, self._plan.sizing
         seats = sizing.workers * sizing.concurrent
         if pool.gpus:
-            return {"GPU": math.floor(1e4 / math.ceil(seats / pool.gpus)) / 1e4}
+            # As if dealt in turn. With equal fractions, Ray would fill some GPUs and idle others.
+            neighbours = len(range(lane % pool.gpus, seats, pool.gpus))
+            return {"GPU": math.floor(1e4 / neighbours) / 1e4}
         # Out of what is free, or a caller that holds a CPU would wait for itself.
         free = min(ray.available_resources().get("CPU", 0), pool.cores) / len(pool.nodes)
         cpus = min(free, *(n.cpus for n in pool.nodes)) / math.ceil(seats / len(pool.nodes))

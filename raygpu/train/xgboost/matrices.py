@@ -1,6 +1,5 @@
 """Streaming a worker's rows into XGBoost's matrices. Imported only by workers."""
 
-import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import xgboost
 
 from raygpu.data.encoding import Column, Floats
 from raygpu.data.split import Rows
-from raygpu.errors import DataError, InvalidOption
+from raygpu.errors import DataError
 from raygpu.train.xgboost import summary
 from raygpu.train.xgboost.assignment import Assignment
 
@@ -32,35 +31,38 @@ Source = Callable[[], Iterator[Block]]  # each call reads from the start
 class Matrices:
     train: xgboost.DMatrix
     validation: xgboost.DMatrix
+    limits: Floats | None = None  # the lowest and the highest value that each feature's bins hold
 
 
 def load(assignment: Assignment, max_bin: int | None) -> Matrices:
     """A collective call. With no `max_bin`, the values are kept as they are."""
-    shares = (assignment.train, assignment.validation)
     if max_bin is None:
-        return Matrices(*(_unbinned(assignment, rows) for rows in shares))
+        shares = (assignment.train, assignment.validation)
+        train, validation = (_unbinned(assignment, _blocks(assignment, rows)) for rows in shares)
+        return Matrices(train, validation)
     kind = xgboost.ExtMemQuantileDMatrix if assignment.external_memory else xgboost.QuantileDMatrix
     options: dict[str, Any] = {"max_bin": max_bin, "enable_categorical": True}
     source = _source(assignment, assignment.train)
     train = kind(_Feed(assignment, source), ref=_bins(assignment, source, max_bin), **options)
     del source
+    limits = _limits(assignment, train)
     cells = assignment.mean_validation_rows * len(assignment.encoding.features)
     if cells <= _MOST_UNBINNED_CELLS and not assignment.external_memory:
-        validation = _unbinned(assignment, assignment.validation)
+        validation = _unbinned(assignment, _blocks(assignment, assignment.validation), limits)
     else:
         feed = _Feed(assignment, _source(assignment, assignment.validation))
         validation = kind(feed, ref=train, **options)
     pa.default_memory_pool().release_unused()
-    return Matrices(train, validation)
+    return Matrices(train, validation, limits)
 
 
 class _Feed(xgboost.DataIter):
-    def __init__(self, assignment: Assignment, source: Source, *, may_page: bool = True) -> None:
+    def __init__(self, assignment: Assignment, source: Source) -> None:
         self._source = source
         self._feature_types = _feature_types(assignment)
         self._to_device = _device_mover(assignment)
         self._blocks: Iterator[Block] | None = None
-        prefix = _cache_prefix(assignment) if may_page and assignment.external_memory else None
+        prefix = _cache_prefix(assignment) if assignment.external_memory else None
         super().__init__(cache_prefix=prefix, on_host=assignment.device == "cuda")
 
     def reset(self) -> None:
@@ -84,16 +86,31 @@ def _source(assignment: Assignment, rows: Rows) -> Source:
 
 def _bins(assignment: Assignment, source: Source, max_bin: int) -> xgboost.DMatrix | None:
     """A small matrix to take the bins from. None leaves them to XGBoost's own sketch."""
-    stride = summary.stride_for(assignment.all_train_rows, max_bin)
     # Weights shape the quantiles, and a GPU sketches faster than a CPU sorts.
-    if stride is None or assignment.weight or _bins_on_gpu(assignment):
+    is_plain = not (assignment.weight or assignment.bins_on_gpu)
+    if not (is_plain and summary.is_worthwhile(assignment.all_train_rows, max_bin)):
         return None
-    is_category = [kind == "c" for kind in _feature_types(assignment)]
-    blocks = [
-        {"data": summary.summarise(b["data"], stride, max_bin, is_category)} for b in source()
-    ]
-    feed = _Feed(assignment, blocks.__iter__, may_page=False)
-    return xgboost.QuantileDMatrix(feed, max_bin=max_bin, enable_categorical=True)
+    types = _feature_types(assignment)
+    rows = summary.summarise(
+        (block["data"] for block in source()),
+        max_bin,
+        [kind == "c" for kind in types],
+        lambda counts: xgboost.collective.allreduce(counts, xgboost.collective.Op.SUM),
+    )
+    return xgboost.QuantileDMatrix(
+        rows, max_bin=max_bin, feature_types=types, enable_categorical=True
+    )
+
+
+def _limits(assignment: Assignment, train: xgboost.DMatrix) -> Floats:
+    """Binning puts a value beyond these in the nearest bin, while a tree given the value itself
+    may send it the way of the missing ones. So they are applied wherever values are not binned."""
+    starts, cuts = train.get_quantile_cut()
+    limits = np.tile(np.array([[-np.inf], [np.inf]], np.float32), len(starts) - 1)
+    for position, kind in enumerate(_feature_types(assignment)):
+        if kind == "q" and len(own := cuts[starts[position] : starts[position + 1]]):
+            limits[:, position] = own[0], np.nextafter(own[-1], -np.inf)
+    return limits
 
 
 def _blocks(assignment: Assignment, rows: Rows) -> Iterator[Block]:
@@ -113,9 +130,14 @@ def _blocks(assignment: Assignment, rows: Rows) -> Iterator[Block]:
         yield block
 
 
-def _unbinned(assignment: Assignment, rows: Rows) -> xgboost.DMatrix:
-    blocks = list(_blocks(assignment, rows))
+def _unbinned(
+    assignment: Assignment, source: Iterator[Block], limits: Floats | None = None
+) -> xgboost.DMatrix:
+    blocks = list(source)
     whole: dict[str, Any] = {name: np.concatenate([b[name] for b in blocks]) for name in blocks[0]}
+    del blocks
+    if limits is not None:
+        np.clip(whole["data"], limits[0], limits[1], out=whole["data"])
     return xgboost.DMatrix(
         **whole, feature_types=_feature_types(assignment), enable_categorical=True
     )
@@ -125,19 +147,13 @@ def _feature_types(assignment: Assignment) -> list[str]:
     return ["c" if feature.kind == "category" else "q" for feature in assignment.encoding.features]
 
 
-def _bins_on_gpu(assignment: Assignment) -> bool:
-    """XGBoost bins data where it lies, and moving it to a GPU takes CuPy."""
-    return assignment.device == "cuda" and importlib.util.find_spec("cupy") is not None
-
-
 def _device_mover(assignment: Assignment) -> Callable[[Floats], Any]:
-    if _bins_on_gpu(assignment):
-        import cupy
+    """XGBoost bins data where it lies."""
+    if not assignment.bins_on_gpu:
+        return lambda array: array
+    import cupy
 
-        return cupy.asarray  # type: ignore[no-any-return]
-    if assignment.device == "cuda" and assignment.external_memory:
-        raise InvalidOption("External memory on a GPU needs CuPy. Install it, or use more GPUs.")
-    return lambda array: array
+    return cupy.asarray  # type: ignore[no-any-return]
 
 
 def _cache_prefix(assignment: Assignment) -> str:

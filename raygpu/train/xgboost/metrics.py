@@ -63,7 +63,7 @@ def check_name(name: str) -> None:
 def choose(task: Task, wanted: Sequence[str]) -> list[str]:
     """The metrics to report. The first is the one to optimise."""
     for name in wanted:
-        if _base(name) not in _BY_TASK[task]:
+        if _base(name) not in _BY_TASK[task] or (task == "multiclass" and "@" in name):
             raise InvalidOption(
                 f"metric is {name!r}, but the label makes this a {task} task. "
                 f"Choose from: {', '.join(_BY_TASK[task])}; or set task."
@@ -75,6 +75,8 @@ def native_name(name: str, task: Task) -> str | None:
     """The metric of XGBoost's that gives this one. None for those computed here."""
     if name == "tweedie-nloglik":
         return f"{name}@1.5"
+    if name.startswith("error@") and float(name.removeprefix("error@")) == 0.5:
+        return "error"  # XGBoost would take the two for one
     return name if "@" in name else _BY_TASK[task][name]
 
 

@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +97,7 @@ def _pool(trainer: "XGBoost", nodes: Sequence[Node], gpus: int | None, is_rehear
             f"asked for device={device!r}; there is no GPU here, only {pool}.\n"
             "Launch with GPUs, leave device out, or set RAYGPU_SIMULATE=1 to rehearse on CPUs."
         )
-    return pool
+    return replace(pool, has_cupy=not is_rehearsal and find_spec("cupy") is not None)
 
 
 def _check_against_data(
@@ -129,12 +130,14 @@ def _shape(data: Prepared, values: Searched) -> Shape:
     methods = [
         {name: v} for name in ("booster", "tree_method", "updater") for v in values.get(name, ())
     ]
+    max_bin = min(most("max_bin", 256), max(256, len(data.train)))
     return Shape(
         rows=len(data.train) + len(data.validation),
         columns=len(data.encoding.features),
         outputs=len(data.encoding.label.categories) if data.task == "multiclass" else 1,
         has_missing=data.has_missing,
-        max_bin=min(most("max_bin", 256), max(256, len(data.train))),
+        bins=int(sum(min(max_bin, count) for count in data.distinct)),
+        max_bin=max_bin,
         max_depth=most("max_depth", 6),
         is_binned=not any(map(params.needs_raw_values, methods)),
     )

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ...data.encoding import Encoding, require_columns
+from ...data.encoding import Encoding, from_pandas, require_columns
 
 BOOSTER_FILE = "model.ubj"
 ENCODING_FILE = "encoding.json"
@@ -48,6 +48,9 @@ class Predictor:
 
         if not len(matrix):
             return np.empty(0, np.float32)
+        # Training put a value beyond its bins in the nearest one, and so must prediction.
+        if limits := self.booster.attr("feature_limits"):
+            matrix = np.clip(matrix, *np.array(json.loads(limits), np.float32))
         if self._is_linear:
             return self.booster.predict(xgboost.DMatrix(matrix))
         return self.booster.inplace_predict(matrix)
@@ -57,15 +60,7 @@ class Predictor:
             return rows
         by_name = {str(name): name for name in rows.columns}
         require_columns(self.encoding.names, list(by_name))
-        return pa.table({name: _column(rows[by_name[name]]) for name in self.encoding.names})
-
-
-def _column(values: Any) -> pa.Array:
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        # Numbers and text together, as JSON and spreadsheets give them.
-        return pa.array([None if pd.isna(value) else str(value) for value in values], pa.string())
+        return pa.table({name: from_pandas(rows[by_name[name]]) for name in self.encoding.names})
 
 
 def _load_pyfunc(path: str) -> Predictor:

@@ -16,6 +16,7 @@ _UNKNOWN_GPU_MEMORY = 16 * 10**9
 _HOST_OVERHEAD = 350 * 10**6
 _GPU_OVERHEAD = 10**9
 _MOST_CACHED_NODES = 2**12
+_ROWS_PER_NODE = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Shape:
     columns: int
     outputs: int  # classes, or 1
     has_missing: bool
+    bins: int  # over all columns
     max_bin: int = 256
     max_depth: int = 6
     is_binned: bool = True
@@ -33,7 +35,7 @@ class Shape:
         if not self.is_binned:
             return self.rows * self.columns * 24.0
         # A gap anywhere makes XGBoost number its bins across all columns, not within each.
-        bins = self.max_bin * (self.columns if self.has_missing else 1)
+        bins = self.bins if self.has_missing else self.max_bin
         if on_gpu:
             return self.rows * self.columns * math.ceil(math.log2(bins + 1)) / 8
         by_column = 1 if self.max_bin <= 256 else 2
@@ -45,8 +47,10 @@ class Shape:
         return self.rows * (32.0 + 20 * self.outputs)
 
     def worker_bytes(self, workers: int, on_gpu: bool, *, external: bool = False) -> int:
-        nodes = min(2 ** min(self.max_depth or 30, 30), _MOST_CACHED_NODES, self.rows)
-        histograms = nodes * self.columns * self.max_bin * 16
+        nodes = min(
+            2 ** min(self.max_depth or 30, 30), _MOST_CACHED_NODES, self.rows // _ROWS_PER_NODE + 1
+        )
+        histograms = nodes * self.bins * 16
         shared_out = self.row_bytes() + (0 if external else self.matrix_bytes(on_gpu))
         return int(
             shared_out / workers + histograms + (_GPU_OVERHEAD if on_gpu else _HOST_OVERHEAD)
@@ -61,6 +65,7 @@ class Pool:
     gpus: int  # 0: train on CPUs
     memory: int  # usable bytes: of one GPU, or of the smallest node
     cores: int
+    has_cupy: bool = False  # without it, a GPU's data is binned and kept on the host as well
 
     @classmethod
     def of(cls, nodes: Sequence[Node], most_gpus: int | None, memory: int | None = None) -> Self:
@@ -75,6 +80,10 @@ class Pool:
     @property
     def is_simulated(self) -> bool:
         return bool(self.gpus) and self.nodes[0].simulated
+
+    @property
+    def bins_on_gpu(self) -> bool:
+        return bool(self.gpus) and self.has_cupy and not self.is_simulated
 
     @property
     def units(self) -> int:
@@ -146,7 +155,9 @@ def _room(shape: Shape, pool: Pool, workers: int, external: bool, free_disk: int
         # NCCL wants a GPU to itself for each of a trial's workers.
         per_unit = min(per_unit, MOST_TRIALS_PER_GPU if workers == 1 else 1)
     room = per_unit * pool.units // workers
-    if pool.is_simulated:
+    if pool.gpus and not pool.bins_on_gpu:
+        if external and not pool.is_simulated:
+            return 0
         on_host = shape.worker_bytes(workers, on_gpu=False, external=external) * workers
         room = min(room, pool.host_memory // on_host)
     if external:
@@ -160,10 +171,16 @@ def _refusal(shape: Shape, pool: Pool, workers: int, free_disk: int) -> NotEnoug
     whole, least = (shape.worker_bytes(workers, on_gpu, external=e) for e in (False, True))
     outside = "host memory" if on_gpu and not pool.is_simulated else "disk"
     spare = pool.host_memory if outside != "disk" else free_disk
+    on_host = ""
+    if on_gpu and not pool.bins_on_gpu:
+        needed = format_bytes(shape.worker_bytes(workers, on_gpu=False) * workers)
+        why = "Simulated" if pool.is_simulated else "Without CuPy, which external memory also needs"
+        on_host = f" {why}, it takes {needed} of the hosts' {format_bytes(pool.host_memory)} too."
     return NotEnoughMemory(
         f"{shape.rows:,} rows x {shape.columns:,} columns don't fit on {pool}. With "
         f"{counted(workers, 'worker')}, each needs about {format_bytes(whole)} and has "
         f"{format_bytes(pool.memory)}. External memory would need {format_bytes(least)} each, and "
-        f"{format_bytes(shape.matrix_bytes(on_gpu))} of the {format_bytes(spare)} of {outside}.\n"
+        f"{format_bytes(shape.matrix_bytes(on_gpu))} of the {format_bytes(spare)} of {outside}."
+        f"{on_host}\n"
         "Use more workers or GPUs, larger ones, fewer columns, or a lower max_bin or max_depth."
     )

@@ -69,6 +69,8 @@ class XGBoost:
     ) -> None:
         self.params = parameters.plain(params or {})
         parameters.check_names(list(self.params))
+        if isinstance(self.params.get("quantile_alpha"), list):
+            raise InvalidOption("quantile_alpha is a list. Train one model for each quantile.")
         counts = {"rounds": rounds, "workers": workers, "early_stopping": early_stopping}
         for name, count in {**counts, "memory": memory}.items():
             check_count(name, count)
