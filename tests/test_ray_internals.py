@@ -57,7 +57,7 @@ def test_workers_get_their_runtime_environment_by_either_way(driver):
 def test_the_scheduler_shows_what_waits(driver):
     group = ray.util.placement_group([{"GPU": 9}])
     task = ray.remote(num_gpus=7)(lambda: None).remote()
-    eventually(lambda: scheduler.waiting_groups() == [[{"GPU": 9}]])
+    eventually(lambda: scheduler.waiting_groups() == [([{"GPU": 9}], "PACK")])
     eventually(lambda: {"CPU": 1, "GPU": 7} in scheduler.waiting_requests())
     eventually(lambda: scheduler.live_jobs() == 1)
     ray.cancel(task)

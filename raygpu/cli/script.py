@@ -1,11 +1,11 @@
 """raygpu run."""
 
-import runpy
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from types import ModuleType
+from typing import Annotated
 
 from typer import Argument, Exit
 
@@ -15,7 +15,7 @@ from raygpu.cli.output import AsJson, report, stdout_reserved
 from raygpu.errors import InvalidOption, RayGPUError
 from raygpu.launch import script_flags
 from raygpu.launch.options import Options
-from raygpu.launch.run import Run, get_run
+from raygpu.launch.run import get_run
 from raygpu.launch.script_flags import ScriptFlags
 
 
@@ -39,7 +39,9 @@ def run(
     overrides, argv = where.given(), [str(script), *(arguments or [])]
     Options().updated(overrides)
     if detach and not dry_run:
-        launching.report_detached(as_json, _detached(argv, overrides))
+        from raygpu.cli import detached_script
+
+        launching.report_detached(as_json, detached_script.detach(argv, overrides))
         return
     flags = ScriptFlags(overrides, dry_run, run_ids=[])
     try:
@@ -56,19 +58,22 @@ def run(
     raise Exit(code)
 
 
-def run_script(argv: Sequence[str], flags: ScriptFlags) -> None:
-    """As `python SCRIPT` would."""
+def _run_here(argv: Sequence[str], flags: ScriptFlags) -> None:
+    """As `python SCRIPT` would. It stays `__main__` afterwards, for its exit handlers."""
     import raygpu.compat  # noqa: F401
 
+    path = Path(argv[0]).absolute()
     sys.argv = list(argv)
-    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
+    sys.path.insert(0, str(path.resolve().parent))
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    script.__file__ = str(path)
     with script_flags.applied(flags):
-        runpy.run_path(str(Path(argv[0]).absolute()), run_name="__main__")
+        exec(compile(path.read_bytes(), path, "exec"), vars(script))
 
 
 def _exit_code(argv: Sequence[str], flags: ScriptFlags) -> int:
     try:
-        run_script(argv, flags)
+        _run_here(argv, flags)
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
             return stop.code or 0
@@ -88,11 +93,3 @@ def _print_from_script(error: Exception, script: str) -> None:
     while frames and frames.tb_frame.f_code.co_filename != script:
         frames = frames.tb_next
     traceback.print_exception(type(error), error, frames)
-
-
-def _detached(argv: Sequence[str], overrides: Mapping[str, Any]) -> Run[None]:
-    from raygpu.launch.submission import Identity, Submission
-
-    arguments, identity = (argv, ScriptFlags(overrides)), Identity(Path(argv[0]).name)
-    options = Options(gpus=0, track=False, cluster="local")
-    return Submission(run_script, arguments, {}, "script", options, identity).detach()

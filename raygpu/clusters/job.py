@@ -45,14 +45,17 @@ class Job:
         return self._process.poll()
 
     def stop(self) -> None:
-        """Interrupt the entry point if it still runs, and collect the last of its output."""
-        self._process.send_signal(signal.SIGINT)
-        try:
+        """End the entry point and its children, and collect the last of its output."""
+        self._signal_group(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(self._patience)
-        except subprocess.TimeoutExpired:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait(_EXIT_SECONDS)
+        self._signal_group(signal.SIGKILL)
+        self._process.wait(_EXIT_SECONDS)
         self._reader.join(1)
+
+    def _signal_group(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
 
     def _send(self, call: Call) -> None:
         assert self._process.stdin is not None

@@ -23,14 +23,17 @@ class Interruption:
         self._caller = caller
         signal.signal(signal.SIGTERM, lambda *_: folder.cancel_request.touch())
 
-    def caller_is_dead(self) -> bool:
+    def is_due(self) -> bool:
+        return self._folder.cancel_request.exists() or self._caller_is_dead()
+
+    def _caller_is_dead(self) -> bool:
         return self._caller is not None and not self._caller.find()
 
     def check(self) -> None:
         if self._folder.cancel_request.exists():
             cancelled = RunCancelled(f"Run {self._folder.id} was cancelled.")
             raise Interrupted(Outcome.raised(cancelled, "cancelled"))
-        if self.caller_is_dead():
+        if self._caller_is_dead():
             lost = RunLost(
                 f"Run {self._folder.id} was stopped because the process waiting for it died. "
                 "Use submit() or --detach for a run that outlives its caller."

@@ -2,10 +2,11 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any, Generic, TypeVar, cast
 
 from raygpu.console import Display
-from raygpu.errors import FormatError, RunNotFound, RunTimeout, suggest
+from raygpu.errors import RunLost, RunNotFound, RunTimeout, suggest
 from raygpu.launch.records import LogReader, Record, RunFolder, Status, runs_folder
 from raygpu.processes import wait_until
 from raygpu.storage import locks
@@ -38,7 +39,10 @@ class Run(Generic[T]):
             return record
         from raygpu.launch.ending import recover
 
-        recover(self._folder)
+        try:
+            recover(self._folder)
+        except OSError as error:  # a full disk, which may be what the supervisor died of
+            return replace(record, status="lost", error=f"Its files can't be written: {error}")
         return self._folder.read()
 
     def logs(self) -> str:
@@ -67,7 +71,7 @@ class Run(Generic[T]):
             )
         outcome = self._folder.read_outcome()
         if outcome is None:
-            raise FormatError(f"{self._folder.outcome} is missing, so the run's result is gone.")
+            raise RunLost(f"Run {self.id} left no outcome. {self.record().error or ''}")
         if outcome.failure:
             error, rank = outcome.exception(), outcome.failure.rank
             where = "" if rank is None else f" on rank {rank}"

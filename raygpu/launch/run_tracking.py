@@ -1,6 +1,7 @@
 """A launch's MLflow run, as its supervisor sees it. A failure here is only ever a warning."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from raygpu.launch.records import RunFolder
@@ -10,6 +11,9 @@ from raygpu.tracking.tracker import START_SECONDS, Tracker, TrackingFailed
 from raygpu.wire import events
 
 CLOSE_SECONDS = 60
+# With its caller dead or its user waiting, nothing of a run may be left for long.
+_HURRIED_SECONDS = 10
+_PATIENCE_SECONDS = 15
 
 
 class RunTracking:
@@ -43,6 +47,10 @@ class RunTracking:
         return self._opening is None
 
     def wait_for_answer(self) -> None:
+        if wait_until(self.has_answered, _PATIENCE_SECONDS):
+            return
+        waiting = f"Waiting up to {START_SECONDS} s for MLflow at {self._store.public_uri}."
+        self._folder.append(events.note(waiting))
         if not wait_until(self.has_answered, START_SECONDS):
             self._warn("the function can't log to its run", f"no answer in {START_SECONDS} s")
 
@@ -53,13 +61,17 @@ class RunTracking:
     def log_usage(self, readings: Mapping[str, float]) -> None:
         self._recorder.send("log_usage", readings)
 
-    def close(self, status: str, timeout: float = CLOSE_SECONDS) -> None:
-        run_id = self._folder.read().mlflow_run_id
-        try:
-            self._recorder.ask("close", run_id, status, self._folder.log_text(), timeout=timeout)
-        except TrackingFailed as error:
-            self._warn("its run there may still show as running", error)
+    def close(self, status: str, is_hurried: Callable[[], bool] = bool) -> None:
+        run_id, began = self._folder.read().mlflow_run_id, time.monotonic()
+        closing = self._recorder.send("close", run_id, status, self._folder.log_text())
+
+        def is_over() -> bool:
+            return closing.done() or (time.monotonic() - began > _HURRIED_SECONDS and is_hurried())
+
+        wait_until(is_over, CLOSE_SECONDS)
         self.has_answered()
+        if cause := closing.exception() if closing.done() else "no answer":
+            self._warn("its run there is incomplete", cause)
 
     def _warn(self, consequence: str, cause: object) -> None:
         text = f"Warning: MLflow at {self._store.public_uri} failed, so {consequence}: {cause}"

@@ -19,7 +19,7 @@ from raygpu.launch.ending import keep_outcome
 from raygpu.launch.interruption import Interrupted, Interruption
 from raygpu.launch.order import Order
 from raygpu.launch.records import RunFolder
-from raygpu.launch.run_tracking import CLOSE_SECONDS, RunTracking
+from raygpu.launch.run_tracking import RunTracking
 from raygpu.processes import wait_until
 from raygpu.providers.base import Endpoint
 from raygpu.tracking.tracker import Tracker
@@ -30,8 +30,6 @@ from raygpu.wire.redaction import Redactor
 # The entry point keeps its own deadlines. These catch an entry point that is itself stuck.
 _START_BACKSTOP_SECONDS = 1500
 _TIMEOUT_BACKSTOP_SECONDS = 60
-# With its caller dead, nothing of a run may be left for long.
-_CLOSE_WHEN_LOST_SECONDS = 10
 
 
 class Supervisor:
@@ -54,9 +52,7 @@ class Supervisor:
             if outcome.failure:
                 self._folder.append(events.Traceback(outcome.failure.summary()))
             if self._tracking:
-                hurried = self._interruption.caller_is_dead()
-                timeout = _CLOSE_WHEN_LOST_SECONDS if hurried else CLOSE_SECONDS
-                self._tracking.close(outcome.status, timeout)
+                self._tracking.close(outcome.status, self._interruption.is_due)
         error = outcome.failure and str(outcome.failure)
         self._folder.update(status=outcome.status, ended=time.time(), error=error)
 
@@ -68,6 +64,7 @@ class Supervisor:
                     endpoint = self._reach_cluster(stack)
                     variables = self._variables()
                 call = replace(self._call, env={**self._call.env, **variables})
+                self._redact = Redactor({**os.environ, **call.env})
                 cause = self._follow(Job(call, endpoint, self._folder.outcome), endpoint)
         except Interrupted as interrupted:
             return interrupted.outcome

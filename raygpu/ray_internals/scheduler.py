@@ -18,11 +18,11 @@ def waiting_requests() -> list[dict[str, float]]:
     return [dict(entry.request.resources_bundle) for entry in pending]
 
 
-def waiting_groups() -> list[list[dict[str, float]]]:
-    """The bundles of each of this job's placement groups that is not yet placed."""
+def waiting_groups() -> list[tuple[list[dict[str, float]], str]]:
+    """The bundles and strategy of each of this job's placement groups that is not yet placed."""
     job = ray.get_runtime_context().get_job_id()
     return [
-        list(group["bundles"].values())
+        (list(group["bundles"].values()), group["strategy"])
         for group_id, group in ray.util.placement_group_table().items()
         if group["state"] == "PENDING" and group_id.endswith(job)
     ]

@@ -1,6 +1,7 @@
 """The process in which the user's function runs."""
 
 import atexit
+import logging
 import os
 import socket
 import sys
@@ -52,11 +53,13 @@ class Actor:
             probe.bind((address, 0))
             return Seat(address, probe.getsockname()[1], devices)
 
-    def run(self, payload: bytes, variables: Mapping[str, str]) -> Report:
+    def run(self, payload: bytes, variables: Mapping[str, str], log_level: int) -> Report:
         os.environ.update(variables)
         if (threads := variables["OMP_NUM_THREADS"]).isdigit():
             threadpool_limits(int(threads))  # Ray has loaded NumPy, which read the variable then
-        mlflow_hook.install()
+        if log_level < logging.WARNING:
+            logging.basicConfig(level=log_level)
+        mlflow_hook.launch_run.is_on_offer = True
         return Report(invoke(payload, self._rank), time.time())
 
     def leave(self) -> None:

@@ -28,27 +28,34 @@ class DemandWatch:
             return
         self._checked_at = now
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        unmet = next((request for request in _requests() if not could_fit(request, nodes)), None)
+        unmet = next((request for request in _requests() if not could_fit(*request, nodes)), None)
         self._unmet_since = (self._unmet_since or now) if unmet else None
         if unmet and self._unmet_since and now - self._unmet_since >= PATIENCE_SECONDS:
-            asked = {name for bundle in unmet for name in bundle}
-            has = [{name: node.get(name, 0) for name in sorted(asked)} for node in nodes]
+            bundles, strategy = unmet
+            asked = sorted({name for bundle in bundles for name in bundle})
+            has = [{name: node.get(name, 0) for name in asked} for node in nodes]
+            how = f" with {strategy}" if strategy.startswith("STRICT") else ""
             raise NotEnoughGPUs(
-                f"the function asked Ray for {_describe(unmet)}; the cluster's nodes are "
+                f"the function asked Ray for {_describe(bundles)}{how}; the cluster's nodes are "
                 f"{_describe(has)}.\nAsk for less inside the function, or launch it with more."
             )
 
 
-def could_fit(bundles: Sequence[Shape], nodes: Sequence[Shape]) -> bool:
+def could_fit(bundles: Sequence[Shape], strategy: str, nodes: Sequence[Shape]) -> bool:
     """False only where it is certain that the bundles don't fit on the idle nodes."""
+    if strategy == "STRICT_PACK":
+        return any(_room(_total(bundles), node) for node in nodes)
+    most_per_node = 1 if strategy == "STRICT_SPREAD" else len(bundles)
     for bundle in bundles:
         copies = sum(other == bundle for other in bundles)
-        if sum(_room(bundle, node) for node in nodes) < copies:
+        if sum(min(_room(bundle, node), most_per_node) for node in nodes) < copies:
             return False
-    return all(
-        sum(bundle.get(name, 0) for bundle in bundles) <= sum(n.get(name, 0) for n in nodes) + 1e-6
-        for name in {name for bundle in bundles for name in bundle}
-    )
+    return len(bundles) <= most_per_node * len(nodes) and _room(_total(bundles), _total(nodes)) > 0
+
+
+def _total(shapes: Sequence[Shape]) -> Shape:
+    names = {name for shape in shapes for name in shape}
+    return {name: sum(shape.get(name, 0) for shape in shapes) for name in names}
 
 
 def _room(bundle: Shape, node: Shape) -> float:
@@ -57,11 +64,11 @@ def _room(bundle: Shape, node: Shape) -> float:
     return int(min(fits) + 1e-6) if fits else float("inf")
 
 
-def _requests() -> list[Sequence[Shape]]:
-    requests: list[Sequence[Shape]] = list(scheduler.waiting_groups())
+def _requests() -> list[tuple[list[dict[str, float]], str]]:
+    requests = scheduler.waiting_groups()
     # A name with "_group_" is a share of a placement group, which is judged as a whole.
     singles = [
-        [shape]
+        ([shape], "PACK")
         for shape in scheduler.waiting_requests()
         if not any("_group_" in name for name in shape)
     ]

@@ -40,7 +40,6 @@ def main(outcome_path: Path) -> None:
 def _run(call: Call, relay: Relay) -> Outcome:
     environment = WorkerEnvironment.of(call)
     if call.mode == "script":
-        environment.apply()
         relay.emit(events.Started())
         return invoke(call.payload)
     collect_garbage_rarely()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from raygpu.remote import mlflow_hook
 from raygpu.wire.call import Call
 
 # These do nothing unless they are set before the process starts, or before NumPy loads.
@@ -26,6 +27,7 @@ class WorkerEnvironment:
         os.environ.update(self.variables)
         os.chdir(self.working_dir)
         sys.path[:] = dict.fromkeys([*self.import_paths, *sys.path])
+        mlflow_hook.launch_run.install()
 
     def runtime_env(self) -> dict[str, Any]:
         """For the whole job, so that the function's own tasks and actors get it too.

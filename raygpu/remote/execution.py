@@ -59,7 +59,9 @@ class _Execution:
         self._members = members
         self._relay = relay
         payload = ray.put(call.payload)
-        self._running = {m.actor.run.remote(payload, m.variables): m for m in members}
+        self._running = {
+            m.actor.run.remote(payload, m.variables, call.log_level): m for m in members
+        }
         self._reports: dict[int | None, Report] = {}
 
     def outcome(self) -> Outcome:

@@ -1,15 +1,15 @@
 """Calling the user's function, and turning whatever happens into an outcome."""
 
 import inspect
-import pickle
 import sys
 
+from raygpu.wire import pickling
 from raygpu.wire.outcome import Outcome
 
 
 def invoke(payload: bytes, rank: int | None = None) -> Outcome:
     try:
-        function, args, kwargs = pickle.loads(payload)
+        function, args, kwargs = pickling.load_call(payload)
         value = function(*args, **kwargs)
         if inspect.iscoroutine(value):
             import asyncio

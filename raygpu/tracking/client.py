@@ -39,11 +39,12 @@ class Client:
             self.mlflow.update_run(continuing, status="RUNNING")
             return run
         if parent := self.store.parent_run_id:
-            experiment = self.mlflow.get_run(parent).info.experiment_id
             tags = {**tags, PARENT_TAG: parent}
-        else:
-            experiment = self._experiment()
-        return self.mlflow.create_run(experiment, tags=dict(tags), run_name=name)
+        return self.mlflow.create_run(self._experiment(), tags=dict(tags), run_name=name)
+
+    def find_tagged(self, tag: str, value: str) -> str | None:
+        found = self.mlflow.search_runs([self._experiment()], f"tags.`{tag}` = '{value}'")
+        return found[0].info.run_id if found else None
 
     def children(self, run: Run) -> Iterator[Run]:
         query, token = f"tags.`{PARENT_TAG}` = '{run.info.run_id}'", None
@@ -91,6 +92,8 @@ class Client:
         return run if run.info.lifecycle_stage == "active" else None
 
     def _experiment(self) -> str:
+        if parent := self.store.parent_run_id:
+            return str(self.mlflow.get_run(parent).info.experiment_id)
         if self.store.experiment_id:
             return self.store.experiment_id
         name = self.store.experiment_name or DEFAULT_EXPERIMENT

@@ -1,5 +1,6 @@
 """The MLflow run of one call. Runs in the tracker process."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -41,7 +42,9 @@ class LaunchRecorder:
         # Prefixed, so that the function is free to log a parameter called `gpus` or `timeout`.
         given = {f"raygpu.{k}": v for k, v in request.items() if v not in (None, [], {})}
         self._client.log_params(run_id, given)
-        self._client.mlflow.log_dict(run_id, dict(request), f"requests/{self._launch_id}.json")
+        # Artifacts may go to a bucket that is out of reach. Closing tries it too, and says so.
+        with contextlib.suppress(Exception):
+            self._client.mlflow.log_dict(run_id, dict(request), f"requests/{self._launch_id}.json")
         return run_id, self._run.info.experiment_id
 
     def log_usage(self, readings: Mapping[str, float]) -> None:

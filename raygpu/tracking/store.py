@@ -31,8 +31,11 @@ class Store:
         env = {**os.environ, **(overrides or {})}
         uri, parent = env.get("MLFLOW_TRACKING_URI"), env.get("MLFLOW_RUN_ID")
         mlflow = sys.modules.get("mlflow")
-        if "MLFLOW_TRACKING_URI" not in (overrides or {}) and mlflow and mlflow.active_run():
-            uri, parent = mlflow.get_tracking_uri(), mlflow.active_run().info.run_id
+        if mlflow and "MLFLOW_TRACKING_URI" not in (overrides or {}):
+            active = mlflow.active_run()
+            parent = active.info.run_id if active else parent
+            if active or env.get("MLFLOW_EXPERIMENT_ID"):
+                uri = mlflow.get_tracking_uri()  # where that id means something, named or not
         return cls(
             tracking_uri=_absolute(uri) if uri else embedded_uri(),
             registry_uri=env.get("MLFLOW_REGISTRY_URI") or None,

@@ -58,13 +58,14 @@ class Tracker:
     @classmethod
     def shared_or_started(cls, store: Store) -> contextlib.AbstractContextManager[Self]:
         if inherited := os.environ.get(settings.TRACKER):
-            tracker = cls(**json.loads(inherited))
+            tracker = cls(**json.loads(inherited), key=os.environ[settings.TRACKER_SECRET])
             if tracker.store == _identity(store):
                 return contextlib.nullcontext(tracker)
         return cls.started(store)
 
     def variables(self) -> dict[str, str]:
-        return {settings.TRACKER: json.dumps(vars(self))}
+        where = json.dumps({"store": self.store, "port": self.port})
+        return {settings.TRACKER: where, settings.TRACKER_SECRET: self.key}
 
     def host(self, recorder: str, *args: object) -> "Recorder":
         """Build `recorder`, named as "module:Class", in the tracker."""

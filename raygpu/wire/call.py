@@ -1,5 +1,6 @@
 """A function call, with all that the cluster needs to run it."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -34,6 +35,7 @@ class Call:
     import_paths: list[str]
     env: Mapping[str, str] = field(repr=False)
     payload: bytes = field(repr=False)  # the pickled (function, args, kwargs)
+    log_level: int = field(default_factory=lambda: logging.getLogger().level)
     versions: Mapping[str, str] = field(default_factory=current_versions)
 
     def pack(self) -> list[bytes]:

@@ -1,7 +1,6 @@
 """How a call ended: with a value for each rank, or with one error."""
 
 import contextlib
-import pickle
 import traceback
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, BinaryIO, Literal, Self
@@ -70,7 +69,7 @@ class Outcome:
 
     def values(self) -> list[Any]:
         try:
-            return [pickle.loads(data) for data in self.pickles]
+            return [pickling.load_result(data) for data in self.pickles]
         except Exception as error:
             raise NotSerializable(
                 f"The result is stored, but this process can't unpickle it: {error!r}. "
@@ -81,7 +80,7 @@ class Outcome:
         """The exception as its own type with its remote frames, or failing that as text."""
         assert self.failure is not None
         with contextlib.suppress(Exception):
-            error = pickle.loads(self.pickles[0])
+            error = pickling.load_result(self.pickles[0])
             if isinstance(error, BaseException):
                 return error
         return RemoteError(f"{self.failure}\n\n{self.failure.traceback}")

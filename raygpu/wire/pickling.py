@@ -3,9 +3,11 @@
 import inspect
 import io
 import marshal
+import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -13,6 +15,7 @@ import cloudpickle
 from raygpu.errors import NotSerializable
 
 _SEARCH_DEPTH = 6
+_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 def dump_call(
@@ -50,10 +53,51 @@ def dump_exception(error: BaseException) -> bytes:
         return b""
 
 
+def load_call(data: bytes) -> Any:
+    """What the caller's script defined becomes this process's `__main__`, as it was there.
+
+    Without that, the standard pickle can't find them: for multiprocessing, or torch.save.
+    """
+    unpickler = _Unpickler(io.BytesIO(data))
+    call = unpickler.load()
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    for definition in unpickler.definitions:
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            setattr(script, definition.__qualname__, definition)
+    return call
+
+
+def load_result(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Watches cloudpickle fill in the functions and classes that travel by value."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.definitions: list[Any] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name not in ("_class_setstate", "_function_setstate"):
+            return found
+
+        def fill_in(definition: Any, state: object) -> None:
+            self.definitions.append(definition)
+            # A class of ours that comes back would get copies of its methods, with frozen globals.
+            if not (isinstance(definition, type) and id(definition) in _sent_classes):
+                found(definition, state)
+
+        return fill_in
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if what := _tied_to_cluster(obj):
             raise NotSerializable(f"{what} works only on the cluster that made it")
+        if isinstance(obj, type):
+            _sent_classes[id(obj)] = obj
         if isinstance(obj, CodeType):
             # cloudpickle would drop the file's name, and with it the traceback's source lines.
             return marshal.loads, (marshal.dumps(obj),)

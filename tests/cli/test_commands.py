@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from raygpu import get_run, list_runs, ray_launch
-from tests.support.commands import eventually, raygpu, raygpu_json, write_script
+from tests.support.commands import eventually, processes_of, raygpu, raygpu_json, write_script
 
 SCRIPT = """
 import os, sys, threading, raygpu
@@ -44,7 +44,7 @@ def test_a_scripts_own_error_shows_its_traceback(raygpu_cluster, script):
     done = raygpu("run", script, "--gpus", 1, check=False)
     assert done.returncode == 1
     assert "return 1 / len(arguments)" in done.stderr
-    assert "runpy" not in done.stderr
+    assert "cli/script.py" not in done.stderr
 
 
 def test_missing_gpus_are_a_message_and_no_traceback(home, script):
@@ -69,6 +69,22 @@ def test_a_detached_script_runs_on_and_cancelling_it_cancels_its_launch(raygpu_c
     inner = next(run for run in list_runs() if run.record().name == "main")
     assert raygpu_json("cancel", outer.id) == {"id": outer.id, "status": "cancelled"}
     assert inner.status() == "cancelled"
+
+
+def test_a_detached_script_exits_as_python_would_and_leaves_no_child(home, tmp_path):
+    source = """
+        import atexit, subprocess, sys
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        unclosed = open(sys.argv[1], "w")
+        unclosed.write("kept")
+        atexit.register(sys.stdout.buffer.write, b"at exit")
+        """
+    run = get_run(
+        raygpu_json("run", write_script(tmp_path, source), tmp_path / "out", "--detach")["id"]
+    )
+    assert run.result(timeout=60) is None
+    assert ((tmp_path / "out").read_text(), run.logs()) == ("kept", "at exit\n")
+    eventually(lambda: not processes_of(home))
 
 
 def test_runs_logs_and_cancel(raygpu_cluster):

@@ -1,11 +1,14 @@
 """Mistakes that are caught before anything starts."""
 
+import errno
 import threading
 
 import pytest
 
 from raygpu import RayGPUError, distributed, get_run, list_runs, ray_launch
-from raygpu.errors import InvalidOption, NotEnoughGPUs, NotSerializable, RunNotFound
+from raygpu.errors import InvalidOption, NotEnoughGPUs, NotSerializable, RunLost, RunNotFound
+from raygpu.launch.records import Record, RunFolder
+from raygpu.storage import files
 from raygpu.wire.redaction import Redactor
 
 
@@ -97,5 +100,21 @@ def test_an_unknown_run_is_an_error(home, run_id):
 
 
 def test_only_what_looks_secret_is_redacted():
-    variables = {"HF_TOKEN": "hf_abcdef", "TOKENIZERS_PARALLELISM": "false", "MONKEY": "baboon"}
-    assert Redactor(variables)("hf_abcdef false baboon") == "*** false baboon"
+    secret = {"HF_TOKEN": "hf_abcdef", "OPENAI_KEY": "sk-0123456789", "URI": "db://me:hunter22@x"}
+    plain = {"MAX_TOKENS": "100000", "TOKENIZER": "bert-base", "SORT_KEY": "timestamp"}
+    redact = Redactor(secret | plain)
+    assert redact(" ".join(secret.values())) == "*** *** db://me:***@x"
+    assert redact(" ".join(plain.values())) == "100000 bert-base timestamp"
+
+
+def test_a_dead_run_on_a_full_disk_still_shows_as_lost(home, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = RunFolder("dead")
+    folder.path.mkdir(parents=True)
+    folder.write(Record("dead", "f", {}, {}, "running"))
+    monkeypatch.setattr(files, "write_atomically", no_space)
+    assert [run.status() for run in list_runs()] == ["lost"]
+    with pytest.raises(RunLost, match="No space left"):
+        get_run("dead").result()

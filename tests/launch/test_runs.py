@@ -95,6 +95,34 @@ raygpu.distributed(gpus=4, track=False)(stuck).distributed()
     assert distributed(gpus=4, track=False)(int).distributed() == [0] * 4
 
 
+def test_a_scripts_definitions_and_logging_work_there_and_are_unharmed_here(tmp_path):
+    source = """
+        import logging, multiprocessing, pickle, raygpu
+        logging.basicConfig(level=logging.INFO)
+        SCALE = 1
+
+        class Model:
+            def scale(self):
+                return SCALE
+
+        def square(x):
+            return x * x
+
+        @raygpu.ray_launch(gpus=0, track=False)
+        def main():
+            logging.getLogger("mine").info("informed")
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.map(square, [3]), pickle.loads(pickle.dumps(Model()))
+
+        squares, model = main.distributed()
+        SCALE = 5
+        print(squares, model.scale(), Model().scale())
+        """
+    done = python(write_script(tmp_path, source))
+    assert done.stdout == "[9] 5 5\n"
+    assert "INFO:mine:informed" in done.stderr
+
+
 def test_from_a_repl():
     typed = "import raygpu\nn = 20\n@raygpu.ray_launch(track=False)\ndef f(x): return n + x\n\n"
     assert python("-i", input=typed + "f.distributed(22)\n").stdout == "42\n"

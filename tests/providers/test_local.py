@@ -218,17 +218,18 @@ def test_real_gpus_are_chosen_by_type_from_those_listed_and_never_shared(home, t
 def test_simulating_hides_the_real_gpus(home, tmp_path, fake_gpus):
     fake_gpus("Tesla T4", "Tesla T4")
     source = """
-        import json, os, raygpu
+        import json, os, ray, raygpu
         from raygpu.hardware.detection import visible_gpus
 
         @raygpu.ray_launch(gpus=3, simulate=True, track=False)
         def look():
             threads = int(os.environ["OMP_NUM_THREADS"])
-            return len(visible_gpus()), raygpu.runtime.get_device(), threads
+            of_a_task = ray.get(ray.remote(lambda: os.environ["OMP_NUM_THREADS"]).remote())
+            return len(visible_gpus()), raygpu.runtime.get_device(), threads, int(of_a_task)
 
         print(json.dumps(look.distributed()))
         """
-    assert script_json(tmp_path, source) == [0, "cpu", usable_cores()]
+    assert script_json(tmp_path, source) == [0, "cpu", usable_cores(), -(-usable_cores() // 3)]
 
 
 @pytest.mark.gpu

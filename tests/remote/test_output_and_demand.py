@@ -40,4 +40,10 @@ def test_rays_lines_become_events(printed, expected):
     ],
 )
 def test_what_could_fit_on_two_nodes(bundles, expected):
-    assert could_fit(bundles, [{"GPU": 2, "CPU": 16}] * 2) is expected
+    assert could_fit(bundles, "PACK", [{"GPU": 2, "CPU": 16}] * 2) is expected
+
+
+@pytest.mark.parametrize("strategy", ["STRICT_PACK", "STRICT_SPREAD"])
+def test_a_strict_strategy_counts(strategy):
+    assert could_fit([{"GPU": 1}] * 2, strategy, [{"GPU": 2}] * 2)
+    assert not could_fit([{"GPU": 1}] * 3, strategy, [{"GPU": 2}] * 2)

@@ -3,6 +3,7 @@ import os
 
 import mlflow
 import pytest
+import ray
 
 from raygpu import distributed, list_runs, ray_launch, runtime
 from raygpu.tracking.store import Store
@@ -57,7 +58,6 @@ def test_a_call_nests_in_the_callers_active_run_and_a_failure_ends_all_below_it(
             client.create_run(own.experiment_id, tags={"mlflow.parentRunId": own.run_id})
             raise ValueError
 
-        mlflow.set_tracking_uri("sqlite:///mlflow.db")
         mlflow.set_experiment("mine")
         with mlflow.start_run() as outer:
             try:
@@ -72,6 +72,27 @@ def test_a_call_nests_in_the_callers_active_run_and_a_failure_ends_all_below_it(
     assert client.get_experiment(call.info.experiment_id).name == "mine"
     assert call.info.status == "FAILED"
     assert [run.info.status for run in children(client, call.info.run_id)] == ["KILLED"]
+
+
+def test_tasks_get_runs_of_their_own_and_the_function_may_choose_an_experiment(
+    raygpu_cluster, mlflow_client, tmp_path
+):
+    @ray.remote
+    def trial():
+        for rate in (1, 2):
+            with mlflow.start_run():
+                mlflow.log_param("rate", rate)
+
+    @ray_launch(gpus=0, working_dir=tmp_path)
+    def main():
+        ray.get(trial.remote())
+        mlflow.set_experiment("elsewhere")
+        mlflow.log_metric("moved", 1)
+        return mlflow.active_run().info.experiment_id
+
+    assert mlflow_client.get_experiment(main.distributed()).name == "elsewhere"
+    runs = children(mlflow_client, list_runs()[0].record().mlflow_run_id)
+    assert sorted(run.data.params["rate"] for run in runs) == ["1", "2"]
 
 
 def test_a_store_that_is_down_is_a_warning_and_its_password_is_not_shown(raygpu_cluster, capsys):

@@ -50,7 +50,7 @@ def main(folder: Path) -> None:
             break
     processes.kill_all(lambda: psutil.Process().children(recursive=True))
     _reap()
-    shutil.rmtree(state.temp_dir, ignore_errors=True)
+    state.remove_folders()
     if not owner.find():
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
@@ -83,6 +83,7 @@ def _start_node(local: dict[str, Any], head: "LoopbackNode | None", state: State
     return LoopbackNode(
         head=head,
         temp_dir=state.temp_dir,
+        spill_dir=None if state.spill_dir == state.temp_dir else state.spill_dir,
         cpus=int(node.cpus),
         gpus=node.gpus,
         memory=node.memory,

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import secrets
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -26,7 +25,7 @@ from raygpu.storage import files, locks
 START_SECONDS = 180
 _KEEPER_EXIT_SECONDS = 10
 # Ray puts sockets 70 bytes deep in its folder, and a socket's path ends at 107.
-_LONGEST_TEMP_ROOT = 20
+_LONGEST_TEMP_DIR = 36
 
 
 class LocalProvider(Provider):
@@ -50,7 +49,7 @@ class LocalProvider(Provider):
             leases = {} if self.simulates(resources) else _lease_gpus(resources, held)
             nodes = self._layout(resources, list(leases))
             state = State(
-                secrets.token_hex(8), _temp_dir(), asdict(owner), list(map(asdict, nodes))
+                secrets.token_hex(8), *_temp_dirs(), asdict(owner), list(map(asdict, nodes))
             )
             paths.write(state)
             keeper = processes.start_module(
@@ -92,7 +91,7 @@ class LocalProvider(Provider):
         if state.keeper:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(ProcessId(**state.keeper).pid, os.WNOHANG)
-        shutil.rmtree(state.temp_dir, ignore_errors=True)
+        state.remove_folders()
 
     def _layout(self, resources: Resources, gpus: list[GPU]) -> list[layout.LocalNode]:
         if self.simulates(resources):
@@ -116,10 +115,12 @@ def _lease_gpus(resources: Resources, held: contextlib.ExitStack) -> dict[GPU, i
         return descriptors
 
 
-def _temp_dir() -> str:
-    root = tempfile.gettempdir()
-    usable = re.fullmatch(rf"[\w/.-]{{1,{_LONGEST_TEMP_ROOT}}}", root, flags=re.ASCII)
-    return tempfile.mkdtemp(prefix="raygpu-", dir=root if usable else "/tmp")
+def _temp_dirs() -> tuple[str, str]:
+    """One for Ray's sockets and logs, and one in the user's TMPDIR for the objects it spills."""
+    spill_dir = tempfile.mkdtemp(prefix="raygpu-")
+    if re.fullmatch(rf"[\w/.-]{{1,{_LONGEST_TEMP_DIR}}}", spill_dir, flags=re.ASCII):
+        return spill_dir, spill_dir
+    return tempfile.mkdtemp(prefix="raygpu-", dir="/tmp"), spill_dir
 
 
 def _ray_env(paths: ClusterFiles, state: State) -> dict[str, str | None]:

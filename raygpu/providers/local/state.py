@@ -1,5 +1,6 @@
 """The files through which a local cluster's keeper and its users find each other."""
 
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ FORMAT = 1
 class State:
     mark: str  # in the environment of each of the cluster's processes
     temp_dir: str
+    spill_dir: str
     owner: dict[str, Any]
     nodes: list[dict[str, Any]]
     keeper: dict[str, Any] | None = None
@@ -23,6 +25,10 @@ class State:
 
     def find_keeper(self) -> psutil.Process | None:
         return ProcessId(**self.keeper).find() if self.keeper else None
+
+    def remove_folders(self) -> None:
+        for folder in (self.temp_dir, self.spill_dir):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class ClusterFiles:
