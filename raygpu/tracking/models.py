@@ -1,12 +1,16 @@
 """Logging and registering a model, at most once each. Imported only in the tracker process."""
 
+import contextlib
+import re
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 from mlflow.exceptions import MlflowException
+from mlflow.utils.file_utils import local_file_uri_to_path
 
 from raygpu.tracking.client import Client
 
@@ -41,17 +45,33 @@ def log_model(
 
 def register(client: Client, logged: LoggedModel, name: str) -> str:
     """Returns the version's URI."""
-    mlflow = client.mlflow
-    if logged.tags.get(_VERSION_TAG, "").startswith(f"models:/{name}/"):
-        return logged.tags[_VERSION_TAG]
+    mlflow, registry = client.mlflow, client.store.other_registry
+    earlier = logged.tags.get(_VERSION_TAG, "")
+    # The same name in another registry is another model.
+    place = f" in {registry}" if registry else ""
+    if found := re.fullmatch(rf"(models:/{re.escape(name)}/\d+){re.escape(place)}", earlier):
+        return found[1]
     try:
         mlflow.create_registered_model(name)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
-    version = mlflow.create_model_version(
-        name, logged.model_uri, logged.source_run_id, model_id=logged.model_id
-    )
+    with _source(client, logged) as (source, model_id):
+        version = mlflow.create_model_version(name, source, logged.source_run_id, model_id=model_id)
     uri = f"models:/{name}/{version.version}"
-    mlflow.set_logged_model_tags(logged.model_id, {_VERSION_TAG: uri})
+    mlflow.set_logged_model_tags(logged.model_id, {_VERSION_TAG: uri + place})
     return uri
+
+
+@contextlib.contextmanager
+def _source(client: Client, logged: LoggedModel) -> Iterator[tuple[str, str | None]]:
+    """Where the registry is to take the model from, and the id to link it to."""
+    is_local = logged.artifact_location.startswith("file:")
+    if not (is_local and client.store.registers_in_unity_catalog):
+        yield logged.model_uri, logged.model_id
+        return
+    # MLflow's Unity Catalog client would take the store's own folder for a download of its own,
+    # and delete it after the upload. So it gets a copy, and no id to find the folder by.
+    with tempfile.TemporaryDirectory() as staging:
+        folder = local_file_uri_to_path(logged.artifact_location)
+        yield shutil.copytree(folder, f"{staging}/model"), None

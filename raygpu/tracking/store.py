@@ -10,9 +10,11 @@ from typing import Self
 from urllib.parse import quote
 
 from raygpu import settings
+from raygpu.errors import InvalidOption
 
 DEFAULT_EXPERIMENT = "raygpu"
 _SQLITE = "sqlite:///"
+_THREE_PARTS = re.compile(r"[^\s./]+\.[^\s./]+\.[^\s./]+")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,28 @@ class Store:
     @property
     def public_uri(self) -> str:
         """The tracking URI without credentials, fit for a record or a message."""
-        return re.sub(r"\?.*", "", re.sub(r"(?<=://)[^/]*@", "", self.tracking_uri))
+        return _public(self.tracking_uri)
+
+    @property
+    def other_registry(self) -> str | None:
+        """Without credentials. None if models are registered in the tracking store itself."""
+        # MLflow's default for a Databricks workspace is its Unity Catalog.
+        default = re.sub(r"^databricks(?=$|://)", "databricks-uc", self.tracking_uri)
+        registry = self.registry_uri or default
+        return None if registry == self.tracking_uri else _public(registry)
+
+    @property
+    def registers_in_unity_catalog(self) -> bool:
+        return (self.other_registry or "").partition(":")[0] == "databricks-uc"
+
+    def check_model_name(self, name: str) -> None:
+        """Refuses a name now that the registry would refuse only after the training."""
+        if self.registers_in_unity_catalog and not _THREE_PARTS.fullmatch(name):
+            raise InvalidOption(
+                f"register is {name!r}, but Unity Catalog names a model catalog.schema.model, "
+                "with no spaces or slashes. Give all three parts, or set MLFLOW_REGISTRY_URI to "
+                "another registry."
+            )
 
     def variables(self) -> dict[str, str]:
         """What points another process's MLflow at this store."""
@@ -62,6 +85,10 @@ class Store:
 
 def embedded_uri() -> str:
     return _sqlite_uri(settings.home() / "mlflow.db")
+
+
+def _public(uri: str) -> str:
+    return re.sub(r"\?.*", "", re.sub(r"(?<=://)[^/]*@", "", uri))
 
 
 def _sqlite_uri(path: Path) -> str:
