@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-backends lint
 
 install: $(VENV)/.installed
 	@$(BIN)/python -m compileall -q raygpu
@@ -20,10 +20,14 @@ demo: install
 	RAYGPU_HOME="$${RAYGPU_HOME:-$(CURDIR)/.demo}" $(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest -m 'not slow and not backend'
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow
+
+# Needs SeaweedFS's `weed` and Java 17 on the PATH, and skips what it lacks.
+test-backends: install
+	$(BIN)/python -m pytest -m backend
 
 lint: install
 	$(BIN)/ruff check .

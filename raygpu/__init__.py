@@ -10,7 +10,7 @@ from raygpu.errors import RayGPUError
 from raygpu.settings import VERSION
 
 if TYPE_CHECKING:
-    from raygpu import runtime
+    from raygpu import runtime, volumes
     from raygpu.hardware.catalog import GPUType
     from raygpu.launch.function import Function, distributed, ray_launch
     from raygpu.launch.run import Run, get_run, list_runs
@@ -22,8 +22,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "runtime":
-            return importlib.import_module("raygpu.runtime")
+        if name in ("runtime", "volumes"):
+            return importlib.import_module(f"raygpu.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(f"raygpu.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'raygpu' has no attribute {name!r}")
@@ -44,4 +44,5 @@ __all__ = [
     "list_runs",
     "ray_launch",
     "runtime",
+    "volumes",
 ]

@@ -52,6 +52,10 @@ class DataError(RayGPUError, ValueError):
     """A table is missing, malformed or unfit for what was asked of it."""
 
 
+class StorageError(RayGPUError, OSError):
+    """A file, volume or bucket can't be reached, read or written."""
+
+
 class TrainingError(RayGPUError):
     """Training ended without a usable model."""
 

@@ -11,6 +11,7 @@ VERSION = "0.1.0"
 HOME = "RAYGPU_HOME"
 CLUSTER = "RAYGPU_CLUSTER"
 SIMULATE = "RAYGPU_SIMULATE"
+VOLUMES = "RAYGPU_VOLUMES"
 
 # Set by raygpu, for the processes of a run.
 RUN_ID = "RAYGPU_RUN_ID"
@@ -29,6 +30,11 @@ _FALSE = ("", "0", "false", "no", "off")
 def home() -> Path:
     """The folder that holds all of raygpu's state."""
     return Path(os.environ.get(HOME) or "~/.raygpu").expanduser().absolute()
+
+
+def volumes_root() -> str:
+    """The folder or bucket that holds the volumes and tables that no mount has."""
+    return os.environ.get(VOLUMES) or str(home() / "volumes")
 
 
 def default_cluster() -> str | None:

@@ -37,14 +37,63 @@ def shared_data():
     return SHARED_DATA
 
 
+def compiled(source, library):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    command = ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).parent / "support" / source]
+    subprocess.run(command, check=True, timeout=60)
+    return library
+
+
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("the NVML stub needs a C compiler")
-    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).parent / "support" / "nvml.c"
-    command = ["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source]
-    subprocess.run(command, check=True, timeout=60)
-    return folder
+    return compiled("nvml.c", tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1").parent
+
+
+@pytest.fixture
+def strict_mount(tmp_path, monkeypatch):
+    """A folder in which processes started from now on can't rename, link or append."""
+    monkeypatch.setenv("LD_PRELOAD", str(compiled("strict_mount.c", tmp_path / "strict.so")))
+    return tmp_path / "strict-mount"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 1 MB."""
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk]
+    if subprocess.run(mount, capture_output=True, timeout=60).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True, timeout=60)
+
+
+@pytest.fixture(scope="session")
+def s3_variables(tmp_path_factory):
+    from tests.support.s3 import s3_server
+
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's weed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        with s3_server(tmp_path_factory.mktemp("s3")) as variables:
+            yield variables
+
+
+@pytest.fixture
+def bucket(s3_variables, monkeypatch, tmp_path):
+    """An empty place on a real S3 server."""
+    for name, value in s3_variables.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://data/{tmp_path.name}"
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.backend)])
+def root(request, home, monkeypatch, tmp_path):
+    """The root of the volumes, on a disk and in a bucket."""
+    place = request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path / "root")
+    monkeypatch.setenv("RAYGPU_VOLUMES", place)
+    return place
 
 
 @pytest.fixture

@@ -10,6 +10,17 @@ def test_hello(raygpu_cluster):
     assert raygpu("run", ROOT / "examples" / "hello.py").stdout.endswith("[0, 1, 2, 3]\n")
 
 
+def test_the_sweep_example_on_a_mount_with_no_renames(home, strict_mount, monkeypatch):
+    monkeypatch.setenv("RAYGPU_VOLUMES", str(strict_mount))
+    sizes = ["--rows", 5000, "--columns", 10, "--labels", 3, "--trials", 2, "--gpus", 2]
+    printed = raygpu(
+        "run", ROOT / "examples" / "xgboost_sweep.py", "--simulate", "--", *sizes
+    ).stdout
+    assert "Registered: models:/main.dev.xgboost_sweep/1" in printed
+    assert "probability_2" in printed
+    assert list(strict_mount.glob("main/dev/checkpoints/*/models/*/model.ubj"))
+
+
 @pytest.mark.slow
 def test_the_demo(home):
     printed = python(ROOT / "examples" / "demo.py").stdout

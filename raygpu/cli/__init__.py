@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from raygpu.cli import runs, script, training
+from raygpu.cli import data, runs, script, training, volumes
 from raygpu.errors import RayGPUError
 
 app = typer.Typer(
@@ -17,6 +17,9 @@ app = typer.Typer(
 app.command()(training.train)
 app.command()(training.sweep)
 app.command()(training.plan)
+app.command()(data.inspect)
+app.command()(data.generate)
+app.add_typer(volumes.app, name="volumes")
 app.command(context_settings={"ignore_unknown_options": True})(script.run)
 app.command()(runs.runs)
 app.command()(runs.logs)

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from raygpu.errors import InvalidOption
 
 if TYPE_CHECKING:
+    from raygpu.data import TextOptions
     from raygpu.train import XGBoost
 
 
@@ -19,9 +20,23 @@ def _flag(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, show_default=False)
 
 
+Data = Annotated[str, Argument(metavar="DATA", help="A path, glob, address or table's name.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingFlags:
+    read: Annotated[list[str] | None, _flag("K=V", "How to read CSV. Repeatable.")] = None
+    warehouse: Annotated[str | None, _flag("ID", "Read tables through Databricks SQL.")] = None
+
+    def text(self) -> "TextOptions | None":
+        from raygpu.data import TextOptions
+
+        return TextOptions.parse(_pairs("--read", self.read)) if self.read else None
+
+
 @dataclass(frozen=True)
-class TrainerFlags:
-    data: Annotated[str, Argument(metavar="DATA", help="A CSV or Parquet file, folder or glob.")]
+class TrainerFlags(ReadingFlags):
+    data: Data
     label: Annotated[str, _flag("COL", "The column to predict.")]
     validation: Annotated[str | None, _flag("DATA", "Rows to score on; else a split.")] = None
     holdout: Annotated[float, _flag("F", "The split's share for validation (0.25).")] = 0.25
@@ -35,17 +50,15 @@ class TrainerFlags:
     param: Annotated[list[str] | None, _flag("K=V", "An XGBoost parameter. Repeatable.")] = None
     workers: Annotated[int | None, _flag("N", "Workers per trial; else the fewest.")] = None
     seed: Annotated[int, _flag("N", "For the split, the search and sampling (0).")] = 0
-    read: Annotated[list[str] | None, _flag("K=V", "How to read CSV. Repeatable.")] = None
+    storage: Annotated[str | None, _flag("PLACE", "For checkpoints; else RAYGPU_HOME.")] = None
     memory: Annotated[float | None, _flag("GB", "Memory per GPU, or per CPU node.")] = None
     checkpoint_every: Annotated[float, _flag("SECONDS", "Time between checkpoints (30).")] = 30
 
     def trainer(self) -> "XGBoost":
         """Checked as far as that is quick, since a cluster costs time and money."""
-        from raygpu.data import TextOptions
         from raygpu.data.sources import column_names
         from raygpu.train import XGBoost
 
-        text = TextOptions.parse(_pairs("--read", self.read))
         trainer = XGBoost(
             self.data,
             self.label,
@@ -61,13 +74,16 @@ class TrainerFlags:
             weight=self.weight,
             task=self.task,  # type: ignore[arg-type]
             seed=self.seed,
-            text=text if self.read else None,
+            text=self.text(),
+            warehouse=self.warehouse,
+            storage=self.storage,
             memory=None if self.memory is None else int(self.memory * 1e9),
             checkpoint_every=self.checkpoint_every,
         )
-        trainer.data.roles(column_names(self.data, text), self.data)
+        if names := column_names(self.data, self.text(), self.warehouse):
+            trainer.data.roles(names, self.data)
         if self.validation:
-            column_names(self.validation, text)
+            column_names(self.validation, self.text(), self.warehouse)
         return trainer
 
 

@@ -11,7 +11,7 @@ from raygpu.launch.run import Run
 from raygpu.launch.submission import Identity, Submission
 from raygpu.tracking.store import Store
 from raygpu.train import XGBoost
-from raygpu.train.ledger import Ledger
+from raygpu.train.ledger import Ledger, try_storage
 from raygpu.train.results import SweepResult
 from raygpu.train.training import Campaign, NoSearch, train
 from raygpu.tune.sweeping import checked_space, make_search, train_aloud
@@ -35,7 +35,11 @@ class TrainingLaunch:
         self._space = search.ranges(trainer) if search else None
         if search:
             checked_space(trainer, self._space)
-        ledger = Ledger.find(_training_id(flags.resume)) if flags.resume else None
+        if flags.register:
+            Store.current().check_model_name(flags.register)
+        if trainer.storage:
+            try_storage(trainer.storage)
+        ledger = Ledger.find(_training_id(flags.resume), trainer.storage) if flags.resume else None
         self._campaign = Campaign(
             trials=search.trials if search else 1,
             concurrent=search.concurrent if search else None,

@@ -14,7 +14,7 @@ from raygpu.data.encoding import Column, Encoding
 from raygpu.data.features import FeatureChooser
 from raygpu.data.labels import Task
 from raygpu.data.leaks import leak_warnings
-from raygpu.data.sources import Source, digest, open_table
+from raygpu.data.sources import Source, check_warehouse, digest, open_table
 from raygpu.data.split import Holdout, Rows
 from raygpu.data.table import Table, find_column
 from raygpu.data.text import TextOptions
@@ -36,6 +36,10 @@ class DataSpec:
     task: Task | None
     seed: int
     text: TextOptions | None
+    warehouse: str | None = None
+
+    def __post_init__(self) -> None:
+        check_warehouse(self.warehouse, self.data, self.validation)
 
     def roles(self, columns: Sequence[str], table: str) -> tuple[str, str | None, list[str]]:
         """The label, the weight and the candidate features, as the table spells them."""
@@ -91,18 +95,18 @@ class Prepared:
 
 
 def prepare(spec: DataSpec, scratch: Path) -> Prepared:
-    table = _open(spec.data, scratch, spec.text)
+    table = _open(spec.data, scratch, spec)
     label_name, weight, candidates = spec.roles(table.schema.names, table.name)
     label, task = labels.infer_label(table, label_name, spec.task)
     if spec.validation is None:
         train, validation, classes = _split(table, label, weight, Holdout(spec.holdout, spec.seed))
-        warnings = _unlabelled(table, len(train) + len(validation))
+        warnings = _warnings(table, len(train) + len(validation))
     else:
-        other = _open(spec.validation, scratch, spec.text, table.schema)
+        other = _open(spec.validation, scratch, spec, table.schema)
         _require(other, [label_name, *filter(None, [weight])], table)
         train, _ = _labelled(table, label, weight)
         validation, classes = _labelled(other, label, weight)
-        warnings = _unlabelled(table, len(train)) + _unlabelled(other, len(validation))
+        warnings = _warnings(table, len(train)) + _warnings(other, len(validation))
     if not len(validation):
         raise DataError(
             f"No row of {validation.table.name} is left to validate on. Give more rows."
@@ -127,10 +131,8 @@ def prepare(spec: DataSpec, scratch: Path) -> Prepared:
     )
 
 
-def _open(
-    source: Source, scratch: Path, text: TextOptions | None, like: pa.Schema | None = None
-) -> Table:
-    table = open_table(source, scratch, text, like)
+def _open(source: Source, scratch: Path, spec: DataSpec, like: pa.Schema | None = None) -> Table:
+    table = open_table(source, scratch, spec.text, like, spec.warehouse)
     if not table.rows:
         raise DataError(f"There are no rows in {table.name}.")
     return table
@@ -159,11 +161,10 @@ def _labelled(table: Table, label: Column, weight: str | None) -> tuple[Rows, in
     return Rows(table, np.concatenate(keep)), len(classes)
 
 
-def _unlabelled(table: Table, labelled: int) -> list[str]:
+def _warnings(table: Table, labelled: int) -> list[str]:
     missing = table.rows - labelled
-    return (
-        [f"Left out of {table.name}: {counted(missing, 'row')} with no label."] if missing else []
-    )
+    left_out = f"Left out of {table.name}: {counted(missing, 'row')} with no label."
+    return [*table.warnings, left_out] if missing else list(table.warnings)
 
 
 def _require(validation: Table, names: Sequence[str], train: Table) -> None:

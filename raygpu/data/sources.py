@@ -1,28 +1,28 @@
 """The one way from what a user calls their data to a Table."""
 
-import glob
 import os
-import sys
-import tempfile
+import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from raygpu.data import text
-from raygpu.data.encoding import from_pandas
-from raygpu.data.parquet import is_parquet, open_parquet
-from raygpu.data.table import CATEGORY_MARK, Table
-from raygpu.errors import DataError, suggest
+from raygpu.data import jsonl, text
+from raygpu.data.finding import Files, find_files, is_delta
+from raygpu.data.parallel import in_threads
+from raygpu.data.parquet import open_parquet
+from raygpu.data.spooling import spool, spool_object
+from raygpu.data.table import Table
+from raygpu.errors import DataError, InvalidOption
+from raygpu.storage import naming
+from raygpu.storage.location import Location
 
-# A path, a folder or a glob; a pandas DataFrame; an Arrow table; a Ray Dataset.
+# A path, glob, address or table's name; a pandas or Spark DataFrame; an Arrow table; a Ray Dataset.
 Source: TypeAlias = Any
-
-_ROWS_PER_GROUP = 2**16
+Format = Literal["Parquet", "JSON Lines", "delimited text"]
 
 
 def open_table(
@@ -30,131 +30,119 @@ def open_table(
     scratch: Path,
     options: text.TextOptions | None = None,
     like: pa.Schema | None = None,
+    warehouse: str | None = None,
 ) -> Table:
-    """Parquet is read in place. Anything else is first streamed to Parquet under `scratch`."""
+    """Parquet and Delta are read in place. The rest is first streamed to Parquet in `scratch`."""
     if not isinstance(source, str | os.PathLike):
-        return _spooled(source, _new_file(scratch))
-    name = os.fspath(source)
-    paths, root = _find_files(name)
-    if _are_parquet(paths):
-        return open_parquet(name, paths, root)
-    converted = _new_file(scratch)
-    text.convert(paths, converted, options or text.TextOptions(), like)
-    return replace(open_parquet(name, [converted]), originals=[str(path) for path in paths])
+        return spool_object(source, scratch)
+    if warehouse and is_table_name(source):
+        return _from_warehouse(str(source), warehouse, scratch)
+    options = options or text.TextOptions()
+    found = _find(source, options)
+    if isinstance(found, Table):
+        return found
+    blocks = _text_blocks(*found, options, like)
+    return replace(spool(os.fspath(source), blocks, scratch), originals=list(found[1]))
 
 
-def column_names(path: str, options: text.TextOptions) -> list[str]:
-    """Quick: for catching a mistake before a cluster starts."""
-    paths, root = _find_files(path)
-    if _are_parquet(paths):
-        return list(open_parquet(path, paths[:1], root).schema.names)
-    return text.column_names(paths[0], options)
+def column_names(
+    path: str, options: text.TextOptions | None, warehouse: str | None
+) -> list[str] | None:
+    """Quick: for catching a mistake before a cluster starts. None if it would take a full read."""
+    if warehouse and is_table_name(path):
+        return None
+    found = _find(path, options := options or text.TextOptions())
+    if isinstance(found, Table):
+        return list(found.schema.names)
+    kind, files = found
+    if kind == "JSON Lines":
+        return None
+    file, partition = next(iter(files.items()))
+    return list(dict.fromkeys([*text.column_names(file, options), *partition]))
+
+
+def is_table_name(source: Source) -> bool:
+    return isinstance(source, str) and naming.table_name(_split_version(source)[0]) is not None
+
+
+def check_warehouse(warehouse: str | None, *sources: Source) -> None:
+    if warehouse and not any(map(is_table_name, sources)):
+        raise InvalidOption(
+            "A warehouse reads only tables named catalog.schema.table. Name the data so, or "
+            "leave the warehouse out."
+        )
 
 
 def digest(table: Table) -> str:
-    """Changes when the data does, and not when it is only moved."""
-    checksum = zlib.crc32(repr([part.partition for part in table.parts]).encode())
-    for path in table.originals:
-        with Path(path).open("rb") as file:
-            while piece := file.read(2**22):
-                checksum = zlib.crc32(piece, checksum)
-    return f"{checksum:08x}"
+    """Changes when the data does. On a disk, it doesn't when the data is only moved."""
+    layout = [(p.constants, [rows.tolist() for rows in p.deleted.values()]) for p in table.parts]
+    contents = in_threads(lambda file: file.fingerprint(), table.originals)
+    return f"{zlib.crc32(repr([layout, contents]).encode()):08x}"
 
 
-def _find_files(name: str) -> tuple[list[Path], Path | None]:
-    """The files in a repeatable order, and their folder if a folder was named."""
-    path = Path(name).expanduser().absolute()
-    if path.is_file():
-        return [path], None
-    if (path / "_delta_log").is_dir():
+def _find(source: naming.Place, options: text.TextOptions) -> Table | tuple[Format, Files]:
+    """The table itself, if it can be read in place."""
+    name = os.fspath(source)
+    place, version = _split_version(source)
+    location = naming.locate(place)
+    if is_delta(location):
+        from raygpu.data.delta import open_delta
+
+        return open_delta(name, location, version)
+    files = find_files(os.fspath(place), location)
+    if version is not None:
+        raise DataError(f"{place} is not a Delta table, so it has no versions.")
+    formats = in_threads(lambda file: _format(file, options), list(files))
+    examples = dict(zip(formats, files, strict=True))
+    if len(examples) > 1:
+        (one, file), (other, odd), *_ = examples.items()
         raise DataError(
-            f"{name} is a Delta table, which raygpu doesn't read: its files also hold deleted "
-            "rows. Export it to Parquet."
+            f"{file} is {one} but {odd} is {other}. Move one of them, or choose the files with "
+            "a glob such as '*.parquet'."
         )
-    if path.is_dir():
-        found = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
-    else:
-        found = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    if paths := sorted(file for file in found if file.is_file()):
-        return paths, path if path.is_dir() else None
-    if path.is_dir():
-        raise DataError(f"The folder {name} holds no data files.")
-    neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    raise DataError(
-        f"There is no file or folder {name}.{suggest(path.name, neighbours)} "
-        "Give the path of a CSV or Parquet file, a folder of them, or a glob."
-    )
+    return open_parquet(name, files) if "Parquet" in examples else (formats[0], files)
 
 
-def _is_hidden(path: Path) -> bool:
-    """Writers leave markers such as _SUCCESS and .crc files beside the data."""
-    return any(part.startswith((".", "_")) and "=" not in part for part in path.parts)
+def _split_version(source: naming.Place) -> tuple[naming.Place, int | None]:
+    """events@v3 is version 3 of events, unless something has that very name."""
+    match = re.fullmatch(r"(.+?)/*@v(\d+)", os.fspath(source), re.DOTALL)
+    if not match or naming.locate(source).kind():
+        return source, None
+    return match[1], int(match[2])
 
 
-def _are_parquet(paths: list[Path]) -> bool:
+def _format(file: Location, options: text.TextOptions) -> Format:
+    if file.name.lower().endswith((".parquet", ".pq")) or file.read_bytes(5) == b"PAR1\x15":
+        return "Parquet"
+    return "JSON Lines" if jsonl.is_json(file, options) else "delimited text"
+
+
+def _text_blocks(
+    kind: Format, files: Files, options: text.TextOptions, like: pa.Schema | None
+) -> Iterator[pa.Table]:
+    keys = dict.fromkeys(key for partition in files.values() for key in partition)
+    types = {key: pa.array([values.get(key) for values in files.values()]).type for key in keys}
+    read_files = jsonl.read_files if kind == "JSON Lines" else text.read_files
+    for file, block in read_files(list(files), options, like):
+        for key in (key for key in keys if key not in block.column_names):
+            value = pa.scalar(files[file].get(key), types[key])
+            block = block.append_column(key, pa.repeat(value, len(block)))
+        yield block
+
+
+def _from_warehouse(name: str, warehouse_id: str, scratch: Path) -> Table:
+    from raygpu.databricks import warehouse
+
+    place, version = _split_version(name)
+    parts = naming.table_name(place)
+    assert parts is not None
     try:
-        kinds = {is_parquet(path): path for path in paths}
-    except OSError as error:
-        raise DataError(f"Can't read {error.filename}: {error.strerror}.") from None
-    if len(kinds) > 1:
-        raise DataError(
-            f"{kinds[True]} is Parquet but {kinds[False]} is not. Move one of them, or choose "
-            "the files with a glob such as '*.parquet'."
+        return spool(
+            name, map(pa.table, warehouse.read_table(parts, warehouse_id, version)), scratch
         )
-    return True in kinds
-
-
-def _spooled(source: Source, destination: Path) -> Table:
-    name, blocks = _arrow_blocks(source)
-    writer = None
-    try:
-        for block in blocks:
-            writer = writer or pq.ParquetWriter(destination, block.schema)
-            writer.write_table(block.cast(writer.schema), _ROWS_PER_GROUP)
-    except (pa.ArrowException, ValueError) as error:
-        raise DataError(f"A column of {name} doesn't have one type: {error}. Convert it.") from None
-    finally:
-        if writer:
-            writer.close()
-    if writer is None:
-        raise DataError(f"{name.capitalize()} has no rows.")
-    return open_parquet(name, [destination])
-
-
-def _arrow_blocks(source: Source) -> tuple[str, Iterable[pa.Table]]:
-    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("ray.data")
-    if isinstance(source, pa.Table):
-        return "the Arrow table", [source]
-    if pandas and isinstance(source, pandas.DataFrame):
-        return "the DataFrame", map(_frame_to_arrow, [source])
-    if datasets and isinstance(source, datasets.Dataset):
-        return "the Ray Dataset", _dataset_blocks(source)
-    raise DataError(
-        f"The data is a {type(source).__name__}. "
-        "Give a path, a pandas DataFrame, an Arrow table or a Ray Dataset."
-    )
-
-
-def _frame_to_arrow(frame: Any) -> pa.Table:
-    columns = [from_pandas(series) for _, series in frame.items()]
-    # Parquet keeps only text as categories, so the mark says that a 3 is not a quantity.
-    marks = [{CATEGORY_MARK: b"1"} if str(kind) == "category" else None for kind in frame.dtypes]
-    fields = [
-        pa.field(str(name), column.type, metadata=mark)
-        for name, column, mark in zip(frame.columns, columns, marks, strict=True)
-    ]
-    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
-
-
-def _dataset_blocks(dataset: Any) -> Iterable[pa.Table]:
-    """Drained before any worker starts, so that the two never compete for CPUs."""
-    options = dataset.context.execution_options
-    before, options.preserve_order = options.preserve_order, True  # or the split would vary
-    try:
-        yield from dataset.iter_batches(batch_size=_ROWS_PER_GROUP, batch_format="pyarrow")
-    finally:
-        options.preserve_order = before
-
-
-def _new_file(scratch: Path) -> Path:
-    return Path(tempfile.mkdtemp(dir=scratch)) / "table.parquet"
+    except warehouse.WarehouseUnavailable as reason:
+        failure = f"Warehouse {warehouse_id} can't read {name}: {str(reason).rstrip('.')}."
+    if (location := naming.locate(place)).kind() is None:
+        raise DataError(f"{failure} There are no files at {location} to read in its place.")
+    warning = f"{failure} The files at {location} are read in its place."
+    return replace(open_table(name, scratch), warnings=[warning])

@@ -1,26 +1,30 @@
 """A table as Parquet files with one schema. Any process can stream any range of its rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from raygpu.data.part import Part
 from raygpu.errors import DataError, suggest
+from raygpu.storage.location import Location
 
 CATEGORY_MARK = b"raygpu.category"  # in the metadata of a field whose numbers are categories
+CELLS_PER_BLOCK = 2**22
+CELLS_PER_PIECE = 2**24
+MOST_COLUMNS = 100_000
 
-_CELLS_PER_BLOCK = 2**22
 _MOST_CELLS_TO_SCAN = 2**24
-_READ_BUFFER_BYTES = 2**18
 
 
-@dataclass(frozen=True)
-class Part:
-    path: str
-    row_groups: Sequence[int]  # the rows in each
-    partition: Mapping[str, object] = field(default_factory=dict)  # columns from the path
+class _RowGroup(NamedTuple):
+    part: int
+    number: int  # in its file
+    start: int  # among the table's rows
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,9 @@ class Table:
     name: str
     schema: pa.Schema
     parts: Sequence[Part]
-    originals: Sequence[str]  # the files whose bytes say whether the data has changed
+    originals: Sequence[Location]  # the files whose bytes say whether the data has changed
+    is_copy: bool = False  # its parts are in a scratch folder
+    warnings: Sequence[str] = ()
 
     @property
     def rows(self) -> int:
@@ -42,18 +48,51 @@ class Table:
         rows: int | None = None,
     ) -> Iterator[pa.Table]:
         """A range in blocks of `rows`, which are the same however the files are cut."""
-        rows = rows or max(256, _CELLS_PER_BLOCK // len(columns))
+        rows = rows or rows_per_block(len(columns))
         pending: list[pa.Table] = []
         held = 0
-        for piece in self._pieces(columns, start, self.rows if stop is None else stop, rows):
-            pending.append(piece)
-            held += len(piece)
+        for batch in self.batches(columns, start, stop, rows):
+            pending.append(batch)
+            held += len(batch)
             if held >= rows:
                 joined = pa.concat_tables(pending)
                 yield joined.slice(0, rows)
                 pending, held = [joined.slice(rows)], held - rows
         if held:
             yield pa.concat_tables(pending)
+
+    def batches(
+        self,
+        columns: Sequence[str],
+        start: int = 0,
+        stop: int | None = None,
+        rows: int | None = None,
+        *,
+        threads: bool = False,
+    ) -> Iterator[pa.Table]:
+        """A range as the files give it, at most `rows` at a time."""
+        stop, rows = self.rows if stop is None else stop, rows or rows_per_block(len(columns))
+        schema = self.select(columns)
+        needed = (g for g in self._row_groups() if g.stop > start and g.start < stop)
+        for part, in_part in groupby(needed, lambda group: group.part):
+            groups = list(in_part)
+            position, numbers = groups[0].start, [group.number for group in groups]
+            for batch in self.parts[part].read(numbers, schema, rows, threads=threads):
+                skip = max(0, start - position)
+                if skip < len(batch):
+                    yield batch.slice(skip, stop - position - skip)
+                position += len(batch)
+                if position >= stop:
+                    return
+
+    def select(self, columns: Sequence[str]) -> pa.Schema:
+        return pa.schema([self.schema.field(name) for name in columns])
+
+    def pieces(self, cells: int = CELLS_PER_PIECE) -> list[Self]:
+        """Consecutive tables of about this size, cut between row groups, to read in parallel."""
+        rows = max(1, cells // len(self.schema))
+        stretches = groupby(self._row_groups(), lambda group: group.start // rows)
+        return [self._only(list(groups)) for _, groups in stretches]
 
     def sample(self, columns: Sequence[str], rows: int) -> pa.Table:
         """About `rows` rows in order: random ones, or of a large table, some row groups' first."""
@@ -65,39 +104,38 @@ class Table:
         groups = list(self._row_groups())
         chosen = groups[:: -(-len(groups) // 8)]
         each = -(-rows // len(chosen))
-        starts = (self.blocks(columns, g[2], min(g[2] + each, g[3]), each) for g in chosen)
+        starts = (self.blocks(columns, g.start, min(g.start + each, g.stop), each) for g in chosen)
         return pa.concat_tables(block for blocks in starts for block in blocks)
 
-    def _row_groups(self) -> Iterator[tuple[Part, int, int, int]]:
-        """Each one's file, its number there, and the range of the table's rows that it holds."""
-        first = 0
-        for part in self.parts:
+    def _only(self, groups: list[_RowGroup]) -> Self:
+        parts = []
+        for index, in_part in groupby(groups, lambda group: group.part):
+            part, sizes = self.parts[index], {g.number: g.stop - g.start for g in in_part}
+            row_groups = [sizes.get(number, 0) for number in range(max(sizes) + 1)]
+            deleted = {number: rows for number, rows in part.deleted.items() if number in sizes}
+            parts.append(replace(part, row_groups=row_groups, deleted=deleted))
+        return replace(self, parts=parts, originals=())
+
+    def _row_groups(self) -> Iterator[_RowGroup]:
+        start = 0
+        for index, part in enumerate(self.parts):
             for number, rows in enumerate(part.row_groups):
                 if rows:
-                    yield part, number, first, first + rows
-                first += rows
+                    yield _RowGroup(index, number, start, start + rows)
+                start += rows
 
-    def _pieces(
-        self, columns: Sequence[str], start: int, stop: int, rows: int
-    ) -> Iterator[pa.Table]:
-        schema = pa.schema([self.schema.field(name) for name in columns])
-        for part, number, position, end in self._row_groups():
-            if end <= start or position >= stop:
-                continue
-            for batch in _read_row_group(part, number, schema, rows):
-                skip = max(0, start - position)
-                if skip < len(batch):
-                    yield batch.slice(skip, stop - position - skip)
-                position += len(batch)
-                if position >= stop:
-                    return
+
+def rows_per_block(columns: int) -> int:
+    return max(256, CELLS_PER_BLOCK // columns)
 
 
 def find_column(name: str, columns: Sequence[str], role: str, table: str) -> str:
     """The column with this name, or the only one that differs from it in case or outer spaces."""
+    if name in columns:
+        return name
     alike = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
-    if name in columns or len(alike) == 1:
-        return name if name in columns else alike[0]
+    if len(alike) == 1:
+        return alike[0]
     shown = ", ".join(map(repr, columns[:30])) + (", ..." if len(columns) > 30 else "")
     raise DataError(
         f"{table} has no column {name!r}, given as {role}.{suggest(name, columns)} "
@@ -105,22 +143,16 @@ def find_column(name: str, columns: Sequence[str], role: str, table: str) -> str
     )
 
 
-def _read_row_group(part: Part, number: int, schema: pa.Schema, rows: int) -> Iterator[pa.Table]:
-    stored = [name for name in schema.names if name not in part.partition]
-    try:
-        # Buffered and not prefetched, so that a huge row group is never in memory at once.
-        with pq.ParquetFile(part.path, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False) as file:
-            for batch in file.iter_batches(rows, [number], stored, use_threads=False):
-                columns = [_column(batch, wanted, part) for wanted in schema]
-                yield pa.Table.from_arrays(columns, schema=schema)
-    except (OSError, pa.ArrowException) as error:
+def check_columns(names: Sequence[str], table: object) -> None:
+    if not names:
+        raise DataError(f"There are no columns in {table}.")
+    if len(names) > MOST_COLUMNS:
         raise DataError(
-            f"Can't read {part.path}: {error}. Check that it is whole, and that every node sees it."
-        ) from None
-
-
-def _column(batch: pa.RecordBatch, wanted: pa.Field, part: Part) -> pa.Array:
-    if wanted.name in part.partition:
-        return pa.repeat(pa.scalar(part.partition[wanted.name], wanted.type), len(batch))
-    # Unsafe only in that a large integer may round when another file makes its column a float.
-    return batch.column(wanted.name).cast(wanted.type, safe=False)
+            f"There are {len(names):,} columns in {table}, and the limit is {MOST_COLUMNS:,}. "
+            "Save only those that are needed."
+        )
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise DataError(f"There are two columns named {name!r} in {table}. Rename one of them.")
+        seen.add(name)

@@ -1,1 +1,1 @@
-"""Files that survive a crash, and locks that end with their process."""
+"""Places on disks, volumes and buckets; writes that survive a crash; locks."""

@@ -43,12 +43,20 @@ def write_atomically(path: Path, *parts: bytes) -> None:
 
 
 def write_document(path: Path, version: int, fields: Mapping[str, Any]) -> None:
-    write_atomically(path, json.dumps({"format": version, **fields}, indent=1).encode())
+    write_atomically(path, dump_document(version, fields))
 
 
 def read_document(path: Path, version: int) -> dict[str, Any]:
+    return parse_document(path.read_bytes(), version, path)
+
+
+def dump_document(version: int, fields: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": version, **fields}, indent=1).encode()
+
+
+def parse_document(text: bytes, version: int, path: object) -> dict[str, Any]:
     try:
-        fields: dict[str, Any] = json.loads(path.read_bytes())
+        fields: dict[str, Any] = json.loads(text)
         found = int(fields.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise FormatError(f"{path} is damaged ({error}). Restore it or remove it.") from error

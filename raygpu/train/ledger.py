@@ -1,7 +1,7 @@
-"""A fit or sweep on disk: what was asked, each trial, and the checkpoints that are still useful.
+"""A fit or sweep in storage: what was asked, each trial, and the checkpoints that are still useful.
 
-Files are written whole and never changed in place. A checkpoint counts only once its trial's
-file names its round, and that file is written last.
+No file is changed in place or appended to, so it can live on a volume or in a bucket. A checkpoint
+counts only once its trial's document names its round, and that is written last.
 """
 
 import contextlib
@@ -9,15 +9,18 @@ import json
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 from raygpu import settings
-from raygpu.errors import FormatError, ResumeError, RunNotFound, suggest
-from raygpu.storage import files, locks
+from raygpu.errors import FormatError, ResumeError, RunNotFound, StorageError, suggest
+from raygpu.storage import files, locks, naming
+from raygpu.storage.disk import DiskLocation
+from raygpu.storage.location import Location
+from raygpu.storage.revisions import Documents
 from raygpu.train.results import Trial
 
 FORMAT = 1
+_HEADER = "training"
 # A killed training's processes take a moment to let go.
 _LOCK_SECONDS = 20
 
@@ -32,33 +35,33 @@ class Header:
 
 
 class Ledger:
-    def __init__(self, training_id: str) -> None:
+    def __init__(self, training_id: str, storage: str | None = None) -> None:
         self.id = training_id
-        self.path = _root() / training_id
-        self._header = self.path / "training.json"
-        self._trials = self.path / "trials"
+        self.folder = _root(storage) / training_id
+        self._trial_folder = self.folder / "trials"
         self._amending = threading.Lock()
+        self._header = Documents(self.folder, FORMAT)
+        self._trials = Documents(self._trial_folder, FORMAT)
+        self._named_checkpoints: set[Location] = set()  # never written again
 
     @classmethod
-    def find(cls, training_id: str) -> Self:
-        if not (files.is_plain_name(training_id) and cls(training_id).exists()):
-            known = [path.name for path in _root().glob("*")]
-            raise RunNotFound(
-                f"There is no fit or sweep {training_id!r} in {_root()}."
-                f"{suggest(training_id, known)} One that was stopped before its first trial has "
-                "nothing to resume: start it anew."
-            )
-        return cls(training_id)
+    def find(cls, training_id: str, storage: str | None = None) -> Self:
+        if files.is_plain_name(training_id) and (ledger := cls(training_id, storage)).exists():
+            return ledger
+        known = [entry.name for entry in _root(storage).entries()]
+        raise RunNotFound(
+            f"There is no fit or sweep {training_id!r} in {_root(storage)}."
+            f"{suggest(training_id, known)} Give the storage that it was started with. One that "
+            "was stopped before its first trial has nothing to resume: start it anew."
+        )
 
     def exists(self) -> bool:
-        return self._header.is_file()
+        return self._header.read(_HEADER) is not None
 
     @contextlib.contextmanager
     def held(self, header: Header, *, resuming: bool) -> Iterator[None]:
         """Begin a new training or take over an old one, to the exclusion of other processes."""
-        if not resuming:
-            self._trials.mkdir(parents=True)
-        lock = locks.acquire(self.path / "lock", _LOCK_SECONDS)
+        lock = locks.acquire(settings.home() / "locks" / f"training-{self.id}", _LOCK_SECONDS)
         if lock is None:
             raise ResumeError(f"{self.id} is still running. Wait for it, or cancel it first.")
         with lock:
@@ -66,45 +69,61 @@ class Ledger:
                 self._check_same(header)
                 self.amend(trials=header.trials)
             else:
-                files.write_document(self._header, FORMAT, asdict(header))
-            yield
+                self._header.write(_HEADER, asdict(header))
+            try:
+                yield
+            except StorageError as error:
+                raise StorageError(f"{error} Then resume {self.id}: nothing is lost.") from None
 
     def header(self) -> Header:
-        return Header(**files.read_document(self._header, FORMAT))
+        if (fields := self._header.read(_HEADER)) is None:
+            raise FormatError(f"The files in {self.folder} are gone. Restore them, or start anew.")
+        return Header(**fields)
 
     def amend(self, **changes: Any) -> None:
         with self._amending:
-            files.write_document(self._header, FORMAT, asdict(self.header()) | changes)
+            self._check_still_ours()
+            self._header.write(_HEADER, asdict(self.header()) | changes)
 
     def trials(self) -> list[Trial]:
-        stored = (files.read_document(path, FORMAT) for path in self._trials.glob("[0-9]*.json"))
+        stored = self._trials.read_all().values()
         return sorted((Trial(**fields) for fields in stored), key=lambda trial: trial.number)
 
     def write(self, trial: Trial, checkpoint: bytes | None = None) -> None:
         """Store a trial. A checkpoint of its `rounds` replaces the one before."""
+        with self._amending:
+            self._check_still_ours()
+        file = self._checkpoint(trial)
+        if checkpoint is not None and file not in self._named_checkpoints:
+            file.write_bytes(checkpoint)
+        self._trials.write(str(trial.number), asdict(trial))
         if checkpoint is not None:
-            files.write_atomically(self._checkpoint(trial), checkpoint)
-        files.write_document(self._trials / f"{trial.number}.json", FORMAT, asdict(trial))
-        if checkpoint is not None:
-            self.drop_checkpoints(trial.number, keep=self._checkpoint(trial))
+            self.drop_checkpoints(trial.number, keep=file)
+            self._named_checkpoints.add(file)
 
     def checkpoint(self, trial: Trial) -> bytes:
-        try:
-            return self._checkpoint(trial).read_bytes()
-        except FileNotFoundError as error:
-            raise FormatError(f"{error.filename} is missing. Restore it, or start anew.") from None
+        if (file := self._checkpoint(trial)).kind() is None:
+            raise FormatError(f"{file} is missing. Restore it, or start anew.")
+        self._named_checkpoints.add(file)
+        return file.read_bytes()
 
-    def drop_checkpoints(self, number: int, keep: Path | None = None) -> None:
-        for path in self._trials.glob(f"{number}-*.checkpoint"):
-            if path != keep:
-                path.unlink()
+    def drop_checkpoints(self, number: int, keep: Location | None = None) -> None:
+        for file in (self._trial_folder / entry.name for entry in self._trial_folder.entries()):
+            if file.name.startswith(f"{number}-") and file != keep:
+                file.remove()
+                self._named_checkpoints.discard(file)
 
-    def model_folder(self, trial: Trial) -> Path:
+    def model_folder(self, trial: Trial) -> Location:
         """Kept even when more trials find a better model, since a result may point here."""
-        return self.path / "models" / f"trial-{trial.number}"
+        return self.folder / "models" / f"trial-{trial.number}"
 
-    def _checkpoint(self, trial: Trial) -> Path:
-        return self._trials / f"{trial.number}-{trial.rounds}.checkpoint"
+    def _check_still_ours(self) -> None:
+        # A lock reaches no other machine, but a resume there writes a new header.
+        if self._header.is_overtaken(_HEADER):
+            raise ResumeError(f"{self.id} was resumed or removed elsewhere, so it stops here.")
+
+    def _checkpoint(self, trial: Trial) -> Location:
+        return self._trial_folder / f"{trial.number}-{trial.rounds}.checkpoint"
 
     def _check_same(self, wanted: Header) -> None:
         stored = self.header()
@@ -127,5 +146,13 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]
             yield f"the {name} changed" if is_digest else f"{name} was {old!r} and is now {new!r}"
 
 
-def _root() -> Path:
-    return settings.home() / "trainings"
+def try_storage(storage: str | None) -> None:
+    """Write a file there and read it back, before anything is spent on training."""
+    probe = _root(storage) / f".probe-{files.new_id()}"
+    probe.write_bytes(b"raygpu")
+    probe.read_bytes()
+    probe.remove()
+
+
+def _root(storage: str | None) -> Location:
+    return naming.locate(storage) if storage else DiskLocation.of(settings.home() / "trainings")

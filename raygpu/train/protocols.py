@@ -107,6 +107,7 @@ class Search(Protocol):
 
 class Trainer(Protocol):
     track: bool
+    storage: str | None
     checkpoint_every: float
 
     def prepare(

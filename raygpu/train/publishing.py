@@ -40,6 +40,8 @@ class Publisher:
             yield cls()
             return
         store = Store.current()
+        if register:
+            store.check_model_name(register)
         with Tracker.shared_or_started(store) as tracker:
             publisher = _MLflowPublisher(tracker, store, register)
             try:
@@ -57,7 +59,7 @@ class Publisher:
         pass
 
     def publish(
-        self, best: Trial, trials: int, constant: Mapping[str, float], model: Model, folder: Path
+        self, best: Trial, trials: int, constant: Mapping[str, float], model: Model
     ) -> Publication:
         return Publication()
 
@@ -83,7 +85,7 @@ class _MLflowPublisher(Publisher):
         self._recorder.send("sync", trial)
 
     def publish(
-        self, best: Trial, trials: int, constant: Mapping[str, float], model: Model, folder: Path
+        self, best: Trial, trials: int, constant: Mapping[str, float], model: Model
     ) -> Publication:
         assert self._ledger is not None
         try:
@@ -93,11 +95,16 @@ class _MLflowPublisher(Publisher):
             )
         except TrackingFailed as error:
             undone = "logged or registered" if self._register else "logged"
+            folder = self._ledger.model_folder(best)
+            registry = self._register and self._store.other_registry
+            stores = self._store.public_uri + (f" or {registry}" if registry else "")
             warning = (
-                f"MLflow at {self._store.public_uri} failed, so the model is not {undone}: "
+                f"MLflow at {stores} failed, so the model is not {undone}: "
                 f"{error}. It is saved in {folder}; resuming {self._ledger.id} will publish it."
             )
-            return Publication(model_uri=self._save_locally(model, folder), warnings=[warning])
+            # In this machine's own storage, since MLflow saves only to a disk.
+            local = Path(Ledger(self._ledger.id).model_folder(best).uri)
+            return Publication(model_uri=self._save_locally(model, local), warnings=[warning])
         self._ledger.amend(mlflow_run_id=publication.run_id)
         return publication
 

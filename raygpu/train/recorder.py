@@ -78,6 +78,7 @@ class TrainingRecorder:
         return Publication(self._parent.info.run_id, uri, registered)
 
     def save_locally(self, model: Model, folder: Path) -> None:
+        folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
             model.save_for_mlflow(Path(staging) / "model")
             shutil.rmtree(folder, ignore_errors=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from raygpu.console import counted, format_table
+from raygpu.storage.location import Location
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +20,7 @@ TrialStatus = Literal["running", "succeeded", "stopped", "pruned", "failed"]
 class Model(Protocol):
     def predict(self, rows: Any) -> "pd.DataFrame": ...
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Location) -> None: ...
 
     def save_for_mlflow(self, folder: Path, **identity: str | None) -> None:
         """Called in the tracker process. `identity` goes into the MLmodel file."""
@@ -84,7 +85,7 @@ class Result:
     device: str
     rows: dict[str, int]
     features: list[str]
-    checkpoint: str  # a folder
+    checkpoint: str  # a folder's path or address
     model_uri: str | None  # for mlflow.pyfunc.load_model; None if tracking is off
     registered_model: str | None  # "models:/NAME/VERSION"
     mlflow_run_id: str | None

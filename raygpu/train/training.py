@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from raygpu import settings
+from raygpu.checks import check_count, check_model_name, check_seconds
 from raygpu.errors import NotEnoughGPUs, TrainingError
 from raygpu.storage import files
 from raygpu.train.board import Board
-from raygpu.train.checks import check_count, check_model_name, check_seconds
 from raygpu.train.lane import Lane
-from raygpu.train.ledger import Header, Ledger
+from raygpu.train.ledger import Header, Ledger, try_storage
 from raygpu.train.narrator import Narrator
 from raygpu.train.protocols import Job, Search, Trainer
 from raygpu.train.publishing import Publication, Publisher
@@ -68,7 +68,8 @@ class NoSearch:
 
 def train(trainer: Trainer, search: Search, campaign: Campaign) -> SweepResult:
     new_id = (campaign.is_whole_launch and settings.run_id()) or files.new_id()
-    ledger = Ledger.find(campaign.resume) if campaign.resume else Ledger(new_id)
+    try_storage(storage := trainer.storage)
+    ledger = Ledger.find(campaign.resume, storage) if campaign.resume else Ledger(new_id, storage)
     earlier = ledger.header() if campaign.resume else None
     trials = campaign.trials or (earlier.trials if earlier else DEFAULT_TRIALS)
     is_sweep = not isinstance(search, NoSearch)
@@ -142,7 +143,7 @@ def _conclude(
     model, folder = job.model(ledger.checkpoint(best)), ledger.model_folder(best)
     model.save(folder)
     constant, data = ledger.header().constant_metrics, job.describe()
-    publication: Publication = publisher.publish(best, len(trials), constant, model, folder)
+    publication: Publication = publisher.publish(best, len(trials), constant, model)
     late_warnings = [*_constant_warning(job, best, constant), *publication.warnings]
     narrator.end(late_warnings)
     result = Result(

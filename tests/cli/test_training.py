@@ -132,6 +132,8 @@ def test_plan_needs_no_cluster(home, rows):
         (["--label", "churn", "--trials", 0], "trials is 0"),
         (["--label", "churn", "--register", "a/b"], "register is 'a/b'"),
         (["--label", "churn", "--resume", "last"], "no fit or sweep 'last'"),
+        (["--label", "churn", "--storage", "/proc/none"], "Can't make the folder /proc/none"),
+        (["--label", "churn", "--warehouse", "w"], "only tables named catalog.schema.table"),
         (["--label", "churn", "--gpus", 99], "asked for 99 GPUs"),
         (["--label", "churn", "--gpu-type", "Z9"], "asked for 1 x Z9"),
     ],

@@ -76,8 +76,7 @@ def test_files_share_one_schema(tmp_path):
         (lambda path: pq.write_table(pa.table({"n": ["x"]}), path), r"b\.parquet disagrees"),
         (lambda path: pq.write_table(pa.table({"m": [1]}), path), "different columns"),
         (lambda path: path.write_bytes(b"PAR1 cut"), r"b\.parquet is not a whole Parquet"),
-        (lambda path: path.with_suffix(".csv").write_text("n\n1"), r"b\.csv is not"),
-        (lambda path: path.with_name("_delta_log").mkdir(), "Delta table"),
+        (lambda path: path.with_suffix(".csv").write_text("n\n1"), r"b\.csv is delimited text"),
     ],
 )
 def test_a_file_that_does_not_belong_is_named(tmp_path, write, message):

@@ -1,12 +1,13 @@
 """Lost workers and interrupted fits, with this process as a plain Ray driver."""
 
+import contextlib
 import signal
 from pathlib import Path
 
 import psutil
 import pytest
 
-from raygpu.errors import ResumeError, RunNotFound
+from raygpu.errors import ResumeError, RunNotFound, StorageError
 from raygpu.train import XGBoost
 from raygpu.train.ledger import Ledger
 from raygpu.tune import sweep
@@ -73,7 +74,9 @@ def test_an_interrupted_fit_resumes_to_the_uninterrupted_model(
     run_id = Ledger(fit_id).header().mlflow_run_id
     assert mlflow_client.get_run(run_id).info.status == "KILLED"
     # What a kill in the middle of the next checkpoint would have left.
-    (Ledger(fit_id).path / "trials" / "0-99.checkpoint").write_bytes(b"half")
+    trials = Ledger(fit_id).folder.local_path() / "trials"
+    (trials / "0-99.checkpoint").write_bytes(b"half")
+    (trials / "0.999.json").write_bytes(b'{"format": 1, "rounds": 99, ')
 
     resumed = trainer(workers=None).fit(resume=fit_id)
     assert model_bytes(resumed) == model_bytes(uninterrupted)
@@ -83,8 +86,27 @@ def test_an_interrupted_fit_resumes_to_the_uninterrupted_model(
         "FINISHED",
     )
     assert curve(mlflow_client, run_id, "auc") == list(enumerate(resumed.curves["auc"], 1))
-    kept = [path.name for path in (Ledger(fit_id).path / "trials").glob("*.checkpoint")]
-    assert kept == ["0-100.checkpoint"]
+    assert [path.name for path in trials.glob("*.checkpoint")] == ["0-100.checkpoint"]
+
+
+def test_a_full_disk_stops_a_fit_that_can_then_be_resumed(uninterrupted, at_checkpoint, small_disk):
+    def fill():
+        with contextlib.suppress(OSError):
+            (small_disk / "filler").write_bytes(bytes(2**21))
+
+    filled = at_checkpoint(fill)
+    with pytest.raises(StorageError, match=r"No space left on device.* Then resume \d+"):
+        trainer(storage=small_disk, track=False).fit()
+    (small_disk / "filler").unlink()
+    resumed = trainer(storage=small_disk, track=False).fit(resume=filled[0][0])
+    assert model_bytes(resumed) == model_bytes(uninterrupted)
+    assert resumed.checkpoint.startswith(str(small_disk))
+
+
+def test_a_fit_stops_when_another_machine_resumes_it(at_checkpoint):
+    taken = at_checkpoint(lambda: Ledger(taken[0][0]).amend(trials=1))
+    with pytest.raises(ResumeError, match="resumed or removed elsewhere"):
+        trainer(workers=1, track=False).fit()
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])

@@ -58,7 +58,7 @@ def test_a_sweep_and_its_continuation_in_mlflow(mlflow_client, capsys):
         whole = list(enumerate(trial.curves["logloss"], 1))
         assert curve(mlflow_client, run.info.run_id, "logloss") == whole
 
-    assert len(list(Ledger(found.id).path.glob("trials/*.checkpoint"))) == 1
+    assert len(list(Ledger(found.id).folder.local_path().glob("trials/*.checkpoint"))) == 1
     with pytest.raises(ResumeError, match="already has 7 trials"):
         sweep(model, SPACE, trials=5, prune=False, resume=first.id)
 

@@ -1,13 +1,13 @@
-"""Delimited text as people save it, converted to one typed Parquet file."""
+"""Delimited text as people save it, read as typed rows."""
 
 from typing import TYPE_CHECKING
 
 from raygpu.data.text.options import TextOptions
 
 if TYPE_CHECKING:
-    from raygpu.data.text.conversion import column_names, convert
+    from raygpu.data.text.conversion import column_names, read_files
 
-__all__ = ["TextOptions", "column_names", "convert"]
+__all__ = ["TextOptions", "column_names", "read_files"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,11 +1,8 @@
-"""Text files to Parquet in two passes: one decides the types, and one writes the rows."""
+"""Text files to typed rows in two passes: one decides the types, and one converts."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from raygpu.data.text.cells import Cell, read_cells
 from raygpu.data.text.census import take_census
@@ -13,34 +10,32 @@ from raygpu.data.text.columns import Column, Planner
 from raygpu.data.text.layout import Layout, detect_layout
 from raygpu.data.text.options import TextOptions, spell
 from raygpu.errors import DataError, InvalidOption, suggest
+from raygpu.storage.location import Location
 
-ROW_GROUP_BYTES = 32 << 20
 
-
-def column_names(path: Path, options: TextOptions) -> list[str]:
-    """The names that `convert` gives this file's columns. Reads only the file's start."""
+def column_names(path: Location, options: TextOptions) -> list[str]:
+    """The names that `read_files` gives this file's columns. Reads only the file's start."""
     return detect_layout(path, options).names
 
 
-def convert(
-    paths: Sequence[Path], destination: Path, options: TextOptions, like: pa.Schema | None = None
-) -> None:
-    """Write all rows of `paths`, in order and under one schema, to a Parquet file.
+def read_files(
+    paths: Sequence[Location], options: TextOptions, like: pa.Schema | None = None
+) -> Iterator[tuple[Location, pa.Table]]:
+    """All rows of `paths`, in order and under one schema, in blocks that each name their file.
 
     A column that is text in `like` stays text, and one without values takes its type from there.
     """
-    if not paths:
-        raise DataError("There are no text files to read.")
     layouts = [detect_layout(path, options) for path in paths]
     for layout in layouts[1:]:
         _check_same_columns(layout, layouts[0])
     _check_text_columns(options, layouts[0], like)
     planner = Planner([take_census(layout, options) for layout in layouts], options, like)
     columns = [planner.plan(name) for name in layouts[0].names]
-    batches = (batch for layout in layouts for batch in _read_typed(layout, columns))
-    if (first := next(batches, None)) is None:
+    blocks = ((layout.path, b) for layout in layouts for b in _read_typed(layout, columns))
+    if (first := next(blocks, None)) is None:
         raise DataError(f"{paths[0]} has a header on line {layouts[0].header_line}, but no rows.")
-    _write(chain([first], batches), first.schema, destination)
+    yield first
+    yield from blocks
 
 
 def _check_same_columns(layout: Layout, first: Layout) -> None:
@@ -63,11 +58,11 @@ def _check_text_columns(options: TextOptions, layout: Layout, like: pa.Schema | 
             )
 
 
-def _read_typed(layout: Layout, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+def _read_typed(layout: Layout, columns: Sequence[Column]) -> Iterator[pa.Table]:
     schema = pa.schema(column.field for column in columns)
     for cells in read_cells(layout):
         arrays = [_read_column(layout, column, cells[column.field.name]) for column in columns]
-        yield pa.record_batch(arrays, schema=schema)
+        yield pa.Table.from_arrays(arrays, schema=schema)
 
 
 def _read_column(layout: Layout, column: Column, cells: pa.Array) -> pa.Array:
@@ -89,25 +84,3 @@ def _first_unreadable(column: Column, cells: pa.Array) -> str:
         except pa.ArrowInvalid:
             cells = front
     return str(cells[0].as_py())
-
-
-def _write(batches: Iterable[pa.RecordBatch], schema: pa.Schema, destination: Path) -> None:
-    try:
-        with pq.ParquetWriter(destination, schema) as writer:
-            for group in _row_groups(batches):
-                writer.write_table(group, row_group_size=len(group))
-    except BaseException:
-        destination.unlink(missing_ok=True)  # closed on the way out, it would pass for complete
-        raise
-
-
-def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    held, size = [], 0
-    for batch in batches:
-        held.append(batch)
-        size += batch.nbytes
-        if size >= ROW_GROUP_BYTES:
-            yield pa.Table.from_batches(held)
-            held, size = [], 0
-    if held:
-        yield pa.Table.from_batches(held)

@@ -6,12 +6,12 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 
 import pyarrow as pa
 
 from raygpu.data.text.options import spell
 from raygpu.errors import DataError
+from raygpu.storage.location import Location
 
 CHUNK_BYTES = 1 << 20
 
@@ -37,7 +37,7 @@ _NOT_WESTERN = re.compile(
 _UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
 
 
-def read_text(path: Path, encoding: str | None) -> Iterator[str]:
+def read_text(path: Location, encoding: str | None) -> Iterator[str]:
     """The file's text in pieces, with "\\n" for every line end and no byte order mark."""
     chunks = _read_bytes(path)
     start = next(chunks, b"")
@@ -47,22 +47,20 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     yield from _compose_accents(chain([next(pieces).lstrip("\ufeff")], pieces))
 
 
-def _read_bytes(path: Path) -> Iterator[bytes]:
-    try:
-        with path.open("rb") as file:
-            compression = _lookup(_COMPRESSIONS, file.peek(16))
-            stream = pa.CompressedInputStream(file, compression) if compression else file
-            while chunk := stream.read(CHUNK_BYTES):
-                yield chunk
-    except OSError as error:
-        raise DataError(f"{path} can't be read: {error.strerror or error}.") from error
+def _read_bytes(path: Location) -> Iterator[bytes]:
+    with path.explained("read"), path.open() as file:
+        compression = _lookup(_COMPRESSIONS, file.read(16))
+        file.seek(0)
+        stream = pa.CompressedInputStream(file, compression) if compression else file
+        while chunk := stream.read(CHUNK_BYTES):
+            yield chunk
 
 
 def _lookup(by_pattern: dict[bytes, str], start: bytes) -> str | None:
     return next((name for pattern, name in by_pattern.items() if re.match(pattern, start)), None)
 
 
-def _refuse_binary(path: Path, start: bytes, encoding: str | None) -> None:
+def _refuse_binary(path: Location, start: bytes, encoding: str | None) -> None:
     kind = next((kind for magic, kind in _BINARY_FORMATS.items() if start.startswith(magic)), None)
     sample = start[:4096]
     controls = len(re.findall(rb"[\0-\x08\x0e-\x19]", sample))
@@ -72,7 +70,7 @@ def _refuse_binary(path: Path, start: bytes, encoding: str | None) -> None:
         raise DataError(f"{path} is {kind}, not delimited text. Save the table as CSV.")
 
 
-def _decode(path: Path, chunks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+def _decode(path: Location, chunks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding or "ascii")()
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
@@ -109,7 +107,7 @@ def _guess_encoding(chunk: bytes) -> str:
     return "utf-8"
 
 
-def _undecodable(path: Path, line: int, encoding: str | None, error: UnicodeError) -> DataError:
+def _undecodable(path: Location, line: int, encoding: str | None, error: UnicodeError) -> DataError:
     if isinstance(error, UnicodeDecodeError):
         before = error.object[: error.start].decode(error.encoding, "replace")
         line += len(re.findall(r"\r\n?|\n", before))

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 
 from raygpu.data.text.options import spell
 from raygpu.data.text.records import Record
 from raygpu.errors import DataError
+from raygpu.storage.location import Location
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _YEAR = re.compile(r"(19|20)\d\d")
@@ -17,7 +17,7 @@ def usual_width(records: list[Record]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def find_header(path: Path, records: list[Record]) -> int:
+def find_header(path: Location, records: list[Record]) -> int:
     """The index of the first record that isn't a title, a comment or a note on the export."""
     width = usual_width(records)
     rows = [record for record in records if len(record.fields) == width]
@@ -33,7 +33,7 @@ def find_header(path: Path, records: list[Record]) -> int:
     return index
 
 
-def name_columns(path: Path, records: list[Record]) -> tuple[str, ...]:
+def name_columns(path: Location, records: list[Record]) -> tuple[str, ...]:
     """The first record's names. A column that has values but no name is called column_N."""
     header, *rows = records
     names = tuple(
@@ -64,7 +64,7 @@ def _numbers(record: Record) -> list[str]:
     return [] if is_count else [field for field in numbers if not _YEAR.fullmatch(field)]
 
 
-def _refuse_data(path: Path, header: Record) -> None:
+def _refuse_data(path: Location, header: Record) -> None:
     if numbers := _numbers(header):
         raise DataError(
             f"{path}, line {header.line} should be the header, but holds the number {numbers[0]}. "

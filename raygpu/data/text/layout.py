@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from raygpu.data.text.decoding import CHUNK_BYTES, read_text
 from raygpu.data.text.header import find_header, name_columns, usual_width
@@ -20,6 +19,7 @@ from raygpu.data.text.records import (
     too_wide,
 )
 from raygpu.errors import DataError
+from raygpu.storage.location import Location
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_RECORDS = 100
@@ -28,7 +28,7 @@ _EXCEL_HINT = re.compile(r'"?sep=([\t -!#-~])"?[,;\t]*\n', re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Layout:
-    path: Path
+    path: Location
     encoding: str | None
     grammar: Grammar
     header_line: int
@@ -40,7 +40,7 @@ class Layout:
         return [name for name in self.fields if name]
 
 
-def detect_layout(path: Path, options: TextOptions) -> Layout:
+def detect_layout(path: Location, options: TextOptions) -> Layout:
     start = _read_start(path, options.encoding, options.header_line or 1)
     separator = options.separator
     if start.line == 1 and (hint := _EXCEL_HINT.match(start.text)):
@@ -54,7 +54,7 @@ def detect_layout(path: Path, options: TextOptions) -> Layout:
     return Layout(path, options.encoding, grammar, records[0].line, fields)
 
 
-def read_from(path: Path, encoding: str | None, line: int) -> Iterator[str]:
+def read_from(path: Location, encoding: str | None, line: int) -> Iterator[str]:
     """The file's text from the start of a line on."""
     to_skip = line - 1
     for piece in read_text(path, encoding):
@@ -64,7 +64,7 @@ def read_from(path: Path, encoding: str | None, line: int) -> Iterator[str]:
             yield rest
 
 
-def _read_start(path: Path, encoding: str | None, line: int) -> Block:
+def _read_start(path: Location, encoding: str | None, line: int) -> Block:
     text = ""
     for piece in read_from(path, encoding, line):
         text += piece
@@ -81,7 +81,7 @@ def _sample(start: Block, grammar: Grammar) -> list[Record]:
     return list(islice(filled, _SAMPLE_RECORDS))
 
 
-def _checked_sample(path: Path, start: Block, grammar: Grammar) -> list[Record]:
+def _checked_sample(path: Location, start: Block, grammar: Grammar) -> list[Record]:
     records = _sample(start, grammar)
     if records and len(records[-1].fields) > MAX_COLUMNS:
         raise too_wide(path, records[-1].line)
@@ -96,7 +96,7 @@ def _checked_sample(path: Path, start: Block, grammar: Grammar) -> list[Record]:
     raise DataError(f"{path} is empty{where}. A table needs a header line and rows.")
 
 
-def _find_separator(path: Path, start: Block, has_quoting: bool) -> str:
+def _find_separator(path: Location, start: Block, has_quoting: bool) -> str:
     """The separator that splits the most records into the same number of fields."""
     candidates = [Grammar(mark, has_quoting) for mark in _SEPARATORS if mark in start.text]
     scores = {grammar.separator: _evenness(_sample(start, grammar)) for grammar in candidates}

@@ -8,7 +8,6 @@ serves a file's first lines and error messages.
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ import pyarrow.compute as pc
 
 from raygpu.data.text.options import spell
 from raygpu.errors import DataError
+from raygpu.storage.location import Location
 
 MAX_COLUMNS = 20_000
 MAX_RECORD_CHARACTERS = 8_000_000
@@ -66,7 +66,9 @@ class Grammar:
                 line += block.text.count("\n", start, position)
                 start, fields = position, []
 
-    def blocks(self, path: Path, pieces: Iterable[str], line: int, size: int) -> Iterator[Block]:
+    def blocks(
+        self, path: Location, pieces: Iterable[str], line: int, size: int
+    ) -> Iterator[Block]:
         """The text, which starts on `line`, in blocks of about `size` characters."""
         rest = ""
         for piece in _regroup(chain(pieces, ["\n"]), size):
@@ -103,7 +105,7 @@ class Grammar:
         field = field.strip(" ")
         return field[1:-1].replace('""', '"') if self._has_quotes(field[:1]) else field
 
-    def _malformed(self, path: Path, rest: Block) -> DataError:
+    def _malformed(self, path: Location, rest: Block) -> DataError:
         if not 0 <= rest.text.find("\n") <= MAX_RECORD_CHARACTERS:
             return too_long(path, rest.line)
         if next(self.split(rest), None):
@@ -115,14 +117,14 @@ class Grammar:
         )
 
 
-def too_long(path: Path, line: int) -> DataError:
+def too_long(path: Location, line: int) -> DataError:
     return DataError(
         f"{path}, line {line} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
         "Check that the file is delimited text with one row a line."
     )
 
 
-def too_wide(path: Path, line: int) -> DataError:
+def too_wide(path: Location, line: int) -> DataError:
     return DataError(
         f"{path}, line {line} has more than the limit of {MAX_COLUMNS:,} columns. "
         "Check its separator, or save the table as Parquet."

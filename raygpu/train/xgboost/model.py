@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from raygpu.data.encoding import Encoding
 from raygpu.errors import DataError
-from raygpu.storage import files
+from raygpu.storage.disk import DiskLocation
+from raygpu.storage.location import Location
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,13 +37,10 @@ class XGBoostModel:
         except ValueError as error:
             raise DataError(str(error)) from None
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         """XGBoost's own file, and the encoding that gives it its input."""
-        folder.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(
-            folder / "encoding.json", json.dumps(self.encoding.to_json()).encode()
-        )
-        files.write_atomically(folder / "model.ubj", self.booster)
+        (folder / "encoding.json").write_bytes(json.dumps(self.encoding.to_json()).encode())
+        (folder / "model.ubj").write_bytes(self.booster)
 
     def save_for_mlflow(self, folder: Path, **identity: str | None) -> None:
         import mlflow.pyfunc
@@ -50,9 +48,7 @@ class XGBoostModel:
 
         with tempfile.TemporaryDirectory() as staging:
             data, code = Path(staging) / "xgboost", _copy_portable_code(Path(staging))
-            self.save(data)
-            for file in data.iterdir():
-                file.chmod(0o644)  # whoever may read the store may load the model
+            self.save(DiskLocation.of(data))
             mlflow.pyfunc.save_model(
                 str(folder),
                 loader_module=f"{code.name}.train.xgboost.predictor",

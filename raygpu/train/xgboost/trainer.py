@@ -1,17 +1,19 @@
 """The XGBoost trainer."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from raygpu import settings
+from raygpu.checks import check_count, check_seconds
 from raygpu.data.labels import TASKS, Task
 from raygpu.data.prepare import DataSpec
 from raygpu.data.sources import Source
 from raygpu.data.text import TextOptions
 from raygpu.errors import ClusterError, InvalidOption
 from raygpu.hardware.nodes import live_nodes
-from raygpu.train.checks import check_count, check_seconds
+from raygpu.storage.naming import Place, locate
 from raygpu.train.protocols import Job
 from raygpu.train.results import Result
 from raygpu.train.training import Campaign, NoSearch, train
@@ -24,7 +26,7 @@ class XGBoost:
     """Gradient boosting on a table, over the GPUs of the Ray cluster, or its CPUs if it has none.
 
     Args:
-        data: A CSV or Parquet file, folder or glob, a pandas or Arrow table, or a Ray Dataset.
+        data: A path, glob or address, a table's name, a pandas or Arrow table, or a Ray Dataset.
         label: The column to predict.
         params: Any of XGBoost's own parameters.
         rounds: Boosting rounds. Without it, up to 500, stopping after 20 that bring nothing.
@@ -36,6 +38,8 @@ class XGBoost:
         weight: The column that holds each row's weight.
         task: binary, multiclass or regression. Without it, inferred from the label.
         text: How to read a CSV file, where that can't be detected.
+        warehouse: The id of a Databricks SQL warehouse to read named tables through.
+        storage: A folder, volume or bucket for checkpoints and results, in place of RAYGPU_HOME.
         memory: Bytes that one GPU, or one node's CPU workers, may use.
         external_memory: Whether binned data is paged in. Without it, only when it doesn't fit.
         checkpoint_every: Seconds between a running trial's checkpoints.
@@ -61,6 +65,8 @@ class XGBoost:
         task: Task | None = None,
         seed: int = 0,
         text: TextOptions | None = None,
+        warehouse: str | None = None,
+        storage: Place | None = None,
         memory: int | None = None,
         external_memory: bool | None = None,
         checkpoint_every: float = 30,
@@ -91,10 +97,14 @@ class XGBoost:
             task=_task(task, self.params.get("objective")),
             seed=int(seed),
             text=text,
+            warehouse=warehouse,
         )
         self.rounds = rounds and int(rounds)
         self.workers = workers and int(workers)
         self.early_stopping = early_stopping and int(early_stopping)
+        self.storage = None if storage is None else os.fspath(storage)
+        if self.storage is not None:
+            locate(self.storage)  # refuses a bad name now, and one with a secret before it is kept
         self.memory = memory
         self.external_memory = external_memory
         self.checkpoint_every = checkpoint_every

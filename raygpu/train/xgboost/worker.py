@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from raygpu.errors import StorageError
 from raygpu.train.protocols import TrialFailed
 from raygpu.train.xgboost.assignment import Assignment
 from raygpu.train.xgboost.params import needs_raw_values
@@ -53,6 +54,7 @@ class Worker:
         from raygpu.train.xgboost.boosting import require_cuda
 
         self._assignment = assignment
+        _try_data(assignment)
         if assignment.device == "cuda":
             require_cuda()
         if tracker:
@@ -77,6 +79,20 @@ class Worker:
             return getattr(self._boosting, method)(*args)
         except ValueError as error:  # XGBoostError is one
             raise TrialFailed(describe_error(error)) from None
+
+
+def _try_data(assignment: Assignment) -> None:
+    """Before any collective call, in which the workers that can read would wait for this one."""
+    import ray
+
+    for rows in (assignment.train, assignment.validation):
+        try:
+            rows.table.parts[0].file.read_bytes(1)
+        except StorageError as error:
+            raise StorageError(
+                f"On node {ray.util.get_node_ip_address()}: {error} Every node needs the same "
+                "files and credentials as the one that starts the training."
+            ) from None
 
 
 def describe_error(error: BaseException) -> str:

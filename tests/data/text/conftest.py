@@ -1,20 +1,21 @@
-import pyarrow.parquet as pq
+import pyarrow as pa
 import pytest
 
-from raygpu.data.text import TextOptions, cells, convert, decoding
+from raygpu.data.text import TextOptions, cells, decoding, read_files
+from raygpu.storage.disk import DiskLocation
 
 
 @pytest.fixture(scope="session")
 def read_table(tmp_path_factory):
-    """Convert files with these contents, named 1.csv and up, and return the table."""
+    """Read files with these contents, named 1.csv and up, and return the table."""
     folder = tmp_path_factory.mktemp("text")
 
     def read_table(*contents, like=None, **options):
         paths = [folder / f"{number + 1}.csv" for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        convert(paths, folder / "table.parquet", TextOptions(**options), like)
-        return pq.ParquetFile(folder / "table.parquet").read()
+        blocks = read_files(list(map(DiskLocation.of, paths)), TextOptions(**options), like)
+        return pa.concat_tables(block for _, block in blocks)
 
     return read_table
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from raygpu.data.text import TextOptions, conversion, convert
+from raygpu.data import spooling
+from raygpu.data.sources import open_table
 from raygpu.errors import DataError, InvalidOption
 
 TABLES = Path(__file__).parents[3] / "../shared/data/tables"
@@ -59,19 +59,16 @@ def test_unknown_text_column(read):
 
 
 def test_row_groups_are_bounded(tmp_path, tiny_blocks, monkeypatch):
-    monkeypatch.setattr(conversion, "ROW_GROUP_BYTES", 400)
+    monkeypatch.setattr(spooling, "ROW_GROUP_BYTES", 400)
     (tmp_path / "in.csv").write_text("a\n" + "".join(f"{n}\n" for n in range(200)))
-    convert([tmp_path / "in.csv"], tmp_path / "out", TextOptions())
-    file = pq.ParquetFile(tmp_path / "out")
-    assert file.num_row_groups == 4
-    assert file.read()["a"].to_pylist() == list(range(200))
+    table = open_table(tmp_path / "in.csv", tmp_path)
+    assert len(table.parts[0].row_groups) == 4
+    assert next(table.blocks(["a"]))["a"].to_pylist() == list(range(200))
 
 
-def test_late_failure_leaves_no_file(tmp_path, tiny_blocks):
-    (tmp_path / "in.csv").write_text("a\n" + "2024-01-01\n" * 20 + "2024-02-30\n")
+def test_late_failure_names_its_line(read, tiny_blocks):
     with pytest.raises(DataError, match="line 22"):
-        convert([tmp_path / "in.csv"], tmp_path / "out", TextOptions())
-    assert not (tmp_path / "out").exists()
+        read("a\n" + "2024-01-01\n" * 20 + "2024-02-30\n")
 
 
 ROWS = st.fixed_dictionaries(

@@ -4,8 +4,7 @@ import gzip
 import pyarrow as pa
 import pytest
 
-from raygpu.data.text import TextOptions, column_names
-from raygpu.errors import DataError
+from raygpu.errors import DataError, StorageError
 
 TEXT = "city,size\nZürich,1\nCafé €,2\n"
 TABLE = {"city": ["Zürich", "Café €"], "size": [1, 2]}
@@ -53,7 +52,6 @@ def test_mixed_encodings_are_refused(read):
     [
         (b"PK\x03\x04\x14\0\0\0", "is an Excel workbook"),
         (bytes(range(256)), "is a binary file"),
-        (gzip.compress(TEXT.encode())[:-12], "can't be read"),
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n\r\n", "is empty"),
     ],
@@ -63,6 +61,6 @@ def test_what_is_not_text_is_named(read, content, message):
         read(content)
 
 
-def test_absent_file(tmp_path):
-    with pytest.raises(DataError, match=r"absent\.csv can't be read: No such file"):
-        column_names(tmp_path / "absent.csv", TextOptions())
+def test_a_cut_archive_is_named(read):
+    with pytest.raises(StorageError, match=r"1\.csv: Truncated"):
+        read(gzip.compress(b"a,b\n1,2\n" * 50)[:-12])

@@ -1,4 +1,4 @@
-"""Checks on the arguments of trainers and sweeps."""
+"""Checks on the arguments that users give."""
 
 from numbers import Integral, Real
 

@@ -1,0 +1,163 @@
+"""A Delta table as its live Parquet files, so that it is read in order and by range."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote, unquote
+
+import numpy as np
+import pyarrow as pa
+from deltalake import DeltaTable
+from deltalake.exceptions import DeltaError
+from numpy.typing import NDArray
+
+from raygpu.data.parquet import Footer, read_footers
+from raygpu.data.part import Part
+from raygpu.data.table import Table, check_columns
+from raygpu.errors import DataError, StorageError
+from raygpu.storage import buckets, naming
+from raygpu.storage.location import Location
+
+# Any other feature may change what the files mean.
+_READER_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
+    *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
+}
+_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
+_MAPPING_ID = b"delta.columnMapping.id"
+_FIELD_ID = b"PARQUET:field_id"
+
+
+def open_delta(name: str, location: Location, version: int | None) -> Table:
+    with explained(location, "read"):
+        delta = load(location)
+        if version is not None:
+            if version > delta.version():
+                raise DataError(f"{name} has no such version. Its latest is {delta.version()}.")
+            delta = load(location, version)
+        if unknown := set(delta.protocol().reader_features or ()) - _READER_FEATURES:
+            raise DataError(
+                f"{name} uses {sorted(unknown)}, which raygpu can't read from its files. "
+                "Read it through a SQL warehouse, or export it."
+            )
+        logical = pa.schema(delta.schema().to_arrow())
+        check_columns(logical.names, name)
+        mapping = delta.metadata().configuration.get("delta.columnMapping.mode", "none")
+        actions = _live_files(delta, location)
+        deleted = dict(_deleted_rows(delta))
+    parts = [
+        _part(file, action, footer, logical, mapping, deleted.get(file))
+        for (file, action), footer in zip(actions.items(), read_footers(list(actions)), strict=True)
+    ]
+    return Table(name, plain_schema(delta), parts, list(actions))
+
+
+def load(location: Location, version: int | None = None) -> DeltaTable:
+    return DeltaTable(address(location), version, storage_options(location))
+
+
+def plain_schema(delta: DeltaTable) -> pa.Schema:
+    fields = pa.schema(delta.schema().to_arrow())
+    return pa.schema(_renamed(field, physical=False) for field in fields)
+
+
+def address(location: Location) -> str:
+    if path := location.local_path():
+        return path.as_uri()
+    return quote(location.uri.replace("abfs://", "abfss://", 1), safe="/:@")
+
+
+def storage_options(location: Location) -> dict[str, str]:
+    """What leads deltalake to the store that Arrow's file system reaches."""
+    if location.local_path():
+        return {}
+    options = {"connect_timeout": "10s", "max_retries": "3", "retry_timeout": "60s"}
+    if location.uri.startswith("s3://"):
+        options["AWS_REGION"] = buckets.s3_region(location.uri.split("/")[2])
+        if endpoint := buckets.s3_endpoint():
+            allow_http = str(endpoint.startswith("http://")).lower()
+            options |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ALLOW_HTTP": allow_http}
+    elif location.uri.startswith("abfs://") and "AZURE_STORAGE_ACCOUNT_KEY" not in os.environ:
+        options["use_azure_cli"] = str(not os.environ.get("AZURE_CLIENT_ID")).lower()
+    return options
+
+
+@contextlib.contextmanager
+def explained(location: Location, action: str) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except (DeltaError, OSError) as error:
+        cause = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())  # without its colours
+        kind = DataError if isinstance(error, DeltaError) else StorageError
+        raise kind(f"Can't {action} the Delta table {location}: {cause}") from None
+
+
+def _live_files(delta: DeltaTable, location: Location) -> dict[Location, dict[str, Any]]:
+    """By path, since the log's own order changes with each of its checkpoints."""
+    actions = pa.table(delta.get_add_actions())
+    needed = [n for n in ("path", "partition", "deletion_vector") if n in actions.column_names]
+    found = {}
+    for action in sorted(actions.select(needed).to_pylist(), key=lambda each: each["path"]):
+        path = action["path"]  # absolute in a shallow clone
+        is_absolute = "://" in path or path.startswith(("/", "file:"))
+        found[_located(path) if is_absolute else location / unquote(path)] = action
+    return found
+
+
+def _deleted_rows(delta: DeltaTable) -> Iterator[tuple[Location, NDArray[np.int64]]]:
+    if "deletionVectors" in (delta.protocol().reader_features or ()):
+        for batch in pa.RecordBatchReader.from_stream(delta.deletion_vectors()):
+            for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
+                yield _located(uri.as_py()), np.flatnonzero(~np.asarray(kept.values, dtype=bool))
+
+
+def _located(uri: str) -> Location:
+    return naming.locate(unquote(uri).removeprefix("file:").replace("///", "/", 1))
+
+
+def _part(
+    file: Location,
+    action: dict[str, Any],
+    footer: Footer,
+    logical: pa.Schema,
+    mapping: str,
+    deleted: NDArray[np.int64] | None,
+) -> Part:
+    deleted = np.empty(0, np.int64) if deleted is None else deleted
+    if len(deleted) != (action.get("deletion_vector") or {}).get("cardinality", 0):
+        raise DataError(f"The deleted rows of {file} don't match its table's log. Check the table.")
+    edges = np.cumsum([0, *footer.row_groups])
+    in_groups = np.split(deleted, np.searchsorted(deleted, edges[1:-1]))
+    by_group = {n: rows - edges[n] for n, rows in enumerate(in_groups) if len(rows)}
+    live = [rows - len(by_group.get(n, ())) for n, rows in enumerate(footer.row_groups)]
+
+    constants, stored_as = dict(action.get("partition") or {}), {}
+    present = {field.name.casefold(): field.name for field in footer.schema}
+    by_id = {(field.metadata or {}).get(_FIELD_ID): field.name for field in footer.schema}
+    for field in (field for field in logical if field.name not in constants):
+        stored = _renamed(field, physical=mapping != "none")
+        is_by_id = mapping == "id"
+        name = by_id.get(field.metadata[_MAPPING_ID]) if is_by_id else None
+        if not (name := name or present.get(stored.name.casefold())):
+            constants[field.name] = None  # added to the table after this file was written
+        elif name != field.name or mapping != "none":
+            stored_as[field.name] = stored.with_name(name)
+    return Part(file, live, constants, stored_as, by_group)
+
+
+def _renamed(field: pa.Field, *, physical: bool) -> pa.Field:
+    """Without Delta's metadata, and with the names in the files if `physical`, at every depth."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct(_renamed(inner, physical=physical) for inner in kind)
+    elif pa.types.is_map(kind):
+        key, item = (_renamed(f, physical=physical).type for f in (kind.key_field, kind.item_field))
+        kind = pa.map_(key, item)
+    elif pa.types.is_list(kind):
+        kind = pa.list_(_renamed(kind.value_field, physical=physical).type)
+    stored = (field.metadata or {}).get(_PHYSICAL_NAME) if physical else None
+    return pa.field(stored.decode() if stored else field.name, kind)

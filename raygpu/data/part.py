@@ -1,0 +1,72 @@
+"""One Parquet file of a table, read as the table's own columns and rows."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from raygpu.errors import DataError
+from raygpu.storage.location import Location
+
+_READ_BUFFER_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class Part:
+    file: Location
+    row_groups: Sequence[int]  # the rows to read in each
+    constants: Mapping[str, object] = field(default_factory=dict)  # columns that it doesn't store
+    stored_as: Mapping[str, pa.Field] = field(default_factory=dict)  # where the names differ
+    deleted: Mapping[int, NDArray[np.int64]] = field(default_factory=dict)  # rows, by row group
+
+    def read(
+        self, row_groups: Iterable[int], schema: pa.Schema, rows: int, *, threads: bool = False
+    ) -> Iterator[pa.Table]:
+        wanted = [column for column in schema if column.name not in self.constants]
+        names = [self.stored_as.get(column.name, column).name for column in wanted]
+        with open_file(self.file) as file:
+            for number in row_groups:
+                position = 0
+                for batch in file.iter_batches(rows, [number], names, use_threads=threads):
+                    columns = [self._column(batch, column) for column in schema]
+                    block = pa.Table.from_arrays(columns, schema=schema)
+                    if number in self.deleted:
+                        positions = np.arange(position, position + len(batch))
+                        block = block.filter(~np.isin(positions, self.deleted[number]))
+                    position += len(batch)
+                    yield block
+
+    def _column(self, batch: pa.RecordBatch, wanted: pa.Field) -> pa.Array:
+        if wanted.name in self.constants:
+            return pa.repeat(pa.scalar(self.constants[wanted.name], wanted.type), len(batch))
+        stored = self.stored_as.get(wanted.name, wanted)
+        values = batch.column(stored.name)
+        if values.type != stored.type:
+            # Unsafe only in that a large integer may round when another file makes it a float.
+            values = values.cast(stored.type, safe=False)
+        return values if stored is wanted else values.view(wanted.type)
+
+
+@contextlib.contextmanager
+def open_file(location: Location) -> Iterator[pq.ParquetFile]:
+    # From a disk, buffered so that a huge row group is never in memory at once. From a bucket,
+    # in few large requests.
+    is_remote = location.local_path() is None
+    try:
+        with (
+            location.explained("read"),
+            location.open() as source,
+            pq.ParquetFile(
+                source,
+                buffer_size=0 if is_remote else _READ_BUFFER_BYTES,
+                pre_buffer=is_remote,
+                coerce_int96_timestamp_unit="us",  # in nanoseconds, the year 9999 would overflow
+            ) as file,
+        ):
+            yield file
+    except pa.ArrowException as error:
+        raise DataError(f"{location} is not a whole Parquet file: {error}") from None

@@ -1,0 +1,132 @@
+"""Rows that are not in Parquet files, copied to one in a scratch folder."""
+
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raygpu.data.encoding import from_pandas
+from raygpu.data.parquet import open_parquet
+from raygpu.data.table import CATEGORY_MARK, Table, check_columns
+from raygpu.errors import DataError
+from raygpu.storage.disk import DiskLocation
+
+ROW_GROUP_BYTES = 32 << 20
+_ROWS_PER_BATCH = 2**16
+
+
+def spool(name: str, blocks: Iterable[pa.Table], scratch: Path) -> Table:
+    blocks = iter(blocks)
+    if (first := next(blocks, None)) is None:
+        raise DataError(f"There are no rows in {name}.")
+    check_columns(first.column_names, name)
+    file = _new_folder(scratch) / "table.parquet"
+    try:
+        with file.explained("write"), pq.ParquetWriter(file.uri, first.schema) as writer:
+            for group in _row_groups(_alike(b, first.schema) for b in chain([first], blocks)):
+                writer.write_table(group, row_group_size=max(1, len(group)))
+    except pa.ArrowException as error:
+        raise DataError(f"A column of {name} can't be stored: {error}. Convert it.") from None
+    return replace(open_parquet(name, {file: {}}), is_copy=True)
+
+
+def spool_object(source: Any, scratch: Path) -> Table:
+    if _is_a(source, "pandas", "DataFrame"):
+        return spool("the DataFrame", _slices(_frame_to_arrow(source)), scratch)
+    if _is_a(source, "ray.data", "Dataset"):
+        return spool("the Ray Dataset", _dataset_blocks(source), scratch)
+    if _is_a(source, "dbldatagen", "DataGenerator"):
+        return _spool_spark(source.build(), scratch)
+    if _is_a(source, "pyspark.sql", "DataFrame"):
+        return _spool_spark(source, scratch)
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return spool("the Arrow table", _slices(pa.table(source)), scratch)
+    raise DataError(
+        f"The data is a {type(source).__name__}. Give a path, a table's name, a pandas or Spark "
+        "DataFrame, an Arrow table or a Ray Dataset."
+    )
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """Without importing the library: whoever has one of its objects has done that."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _alike(block: pa.Table, schema: pa.Schema) -> pa.Table:
+    if block.schema == schema:
+        return block
+    if odd := sorted(set(block.column_names) ^ set(schema.names)):
+        raise pa.ArrowInvalid(f"only some of the rows have {odd[0]!r}")
+    return block.select(schema.names).cast(schema)
+
+
+def _row_groups(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, size = [], 0
+    for block in blocks:
+        held.append(block)
+        size += block.nbytes
+        if size >= ROW_GROUP_BYTES:
+            yield pa.concat_tables(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _slices(table: pa.Table) -> Iterator[pa.Table]:
+    return (table.slice(n, _ROWS_PER_BATCH) for n in range(0, len(table) or 1, _ROWS_PER_BATCH))
+
+
+def _frame_to_arrow(frame: Any) -> pa.Table:
+    columns = [from_pandas(series) for _, series in frame.items()]
+    # Parquet keeps only text as categories, so the mark says that a 3 is not a quantity.
+    marks = [{CATEGORY_MARK: b"1"} if str(kind) == "category" else None for kind in frame.dtypes]
+    fields = [
+        pa.field(str(name), column.type, metadata=mark)
+        for name, column, mark in zip(frame.columns, columns, marks, strict=True)
+    ]
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+
+
+def _dataset_blocks(dataset: Any) -> Iterable[pa.Table]:
+    """Drained before any worker starts, so that the two never compete for CPUs."""
+    options = dataset.context.execution_options
+    before, options.preserve_order = options.preserve_order, True  # or the split would vary
+    try:
+        yield from dataset.iter_batches(batch_size=_ROWS_PER_BATCH, batch_format="pyarrow")
+    finally:
+        options.preserve_order = before
+
+
+def _spool_spark(frame: Any, scratch: Path) -> Table:
+    name = "the Spark DataFrame"
+    if not frame.sparkSession.conf.get("spark.master", "").startswith("local"):
+        return spool(name, spark_blocks(frame), scratch)
+    folder = _new_folder(scratch) / "spark"
+    frame.write.parquet(f"file://{folder}")
+    files = [folder / e.name for e in folder.entries() if e.name.endswith(".parquet")]
+    return replace(open_parquet(name, {file: {} for file in files}), is_copy=True)
+
+
+def spark_blocks(frame: Any) -> Iterator[pa.Table]:
+    """Through Spark's driver, a partition at a time, for executors that don't see this disk."""
+
+    def pack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as writer:
+                writer.write_batch(batch)
+            yield pa.record_batch({"stream": [sink.getvalue().to_pybytes()]})
+
+    for row in frame.mapInArrow(pack, "stream binary").toLocalIterator():
+        yield pa.ipc.open_stream(row.stream).read_all()
+
+
+def _new_folder(scratch: Path) -> DiskLocation:
+    with DiskLocation.of(scratch).explained("write in"):
+        return DiskLocation.of(tempfile.mkdtemp(dir=scratch))

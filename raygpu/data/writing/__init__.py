@@ -1,0 +1,118 @@
+"""Writing a table so that a failed write leaves the old one whole."""
+
+import functools
+import re
+from typing import get_args
+
+from raygpu.data.finding import is_delta, is_hidden
+from raygpu.data.reading import opened
+from raygpu.data.replacement import pending_files
+from raygpu.data.sources import Source
+from raygpu.data.text import TextOptions
+from raygpu.data.writing import csv, parquet
+from raygpu.data.writing.rows import Format, Rows, Written
+from raygpu.errors import InvalidOption, StorageError
+from raygpu.storage import naming
+from raygpu.storage.location import Location
+
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+_UNWRITTEN_SUFFIXES = (".json", ".jsonl", ".ndjson", ".xlsx", ".xls", ".zip", ".gz", ".xz")
+
+
+def write(
+    source: Source,
+    destination: naming.Place,
+    *,
+    format: Format | None = None,
+    overwrite: bool = False,
+    text: TextOptions | None = None,
+    escape_formulas: bool = True,
+) -> Written:
+    """Write anything that `read` takes, or a dbldatagen spec, as a table.
+
+    Args:
+        destination: A path, an address, or a name such as "main.dev.events".
+        format: Without it, a table's name is Delta, a name that ends in .csv, .tsv or .parquet is
+            one such file, and any other is a folder of Parquet.
+        overwrite: Whether to replace a table that is there.
+        text: How to read the source, if it is a CSV file.
+        escape_formulas: In CSV, put ' before text that a spreadsheet would run as a formula.
+    """
+    _check_destination(destination, format, overwrite)  # before the source is converted
+    with opened(source, text, None) as table:
+        pieces = [functools.partial(p.blocks, table.schema.names) for p in table.pieces()]
+        rows = Rows(table.schema, table.rows, pieces)
+        return write_rows(rows, destination, format, overwrite, escape_formulas)
+
+
+def write_rows(
+    rows: Rows,
+    destination: naming.Place,
+    format: Format | None,
+    overwrite: bool,
+    escape_formulas: bool = True,
+) -> Written:
+    location, format = _check_destination(destination, format, overwrite)
+    if format == "delta":
+        from raygpu.data.writing.delta import write_delta
+
+        write_delta(rows, location)
+    elif format == "csv":
+        csv.write_csv(rows, location, escape_formulas)
+    elif _is_one_file(location, format):
+        parquet.write_file(location, rows.schema, rows.blocks())
+    else:
+        parquet.write_folder(rows, location)
+    return Written(location.uri, format, rows.count, len(rows.schema))
+
+
+def _check_destination(
+    destination: naming.Place, format: Format | None, overwrite: bool
+) -> tuple[Location, Format]:
+    if format not in (None, *get_args(Format)):
+        raise InvalidOption(f"format is {format!r}. It must be parquet, delta or csv.")
+    if (parts := naming.volume_parts(str(destination))) is not None and len(parts) < 3:
+        raise InvalidOption(f"{destination} is above the volumes. Name a place in one of them.")
+    location = naming.locate(destination)
+    format = format or _implied_format(destination, location)
+    if (found := _occupant(location)) is None:
+        return location, format
+    wanted = "a file" if _is_one_file(location, format) else f"a {format.title()} table"
+    if found != wanted:
+        raise StorageError(f"{destination} is {found}, not {wanted}. Choose another place.")
+    if not overwrite:
+        raise StorageError(f"{destination} exists. Pass overwrite=True or --overwrite.")
+    return location, format
+
+
+def _implied_format(destination: naming.Place, location: Location) -> Format:
+    name = location.name.lower()
+    if re.search(r"\.[ct]sv(\.(gz|bz2|zst))?$", name):
+        return "csv"
+    if name.endswith(_UNWRITTEN_SUFFIXES):
+        raise InvalidOption(f"raygpu writes Parquet, Delta and CSV, and {name} is none of them.")
+    is_new_table = naming.table_name(destination) and _occupant(location) is None
+    return "delta" if is_new_table or name.endswith(".delta") or is_delta(location) else "parquet"
+
+
+def _is_one_file(location: Location, format: Format) -> bool:
+    if format != "parquet":
+        return format == "csv"
+    return location.name.lower().endswith(_PARQUET_SUFFIXES) and location.kind() != "folder"
+
+
+def _occupant(location: Location) -> str | None:
+    """Only a table is ever replaced, so that a slip of the path can't empty another folder."""
+    if (kind := location.kind()) != "folder":
+        return kind and "a file"
+    if is_delta(location):
+        return "a Delta table"
+    names = [entry.name for entry in location.entries(recursive=True)]
+    for name in names:
+        *folders, file = name.split("/")
+        is_data = file.lower().endswith(_PARQUET_SUFFIXES) and all("=" in f for f in folders)
+        # In any other folder, even a hidden file would go with the folder.
+        if not (is_data or is_hidden(folders[0] if folders and "=" not in folders[0] else file)):
+            return f"a folder that holds {name}"
+    has_data = not all(map(is_hidden, names)) or pending_files(location)
+    return "a Parquet table" if has_data else None

@@ -1,0 +1,62 @@
+"""Writing CSV and TSV, plain or compressed."""
+
+from collections import Counter
+from pathlib import PurePath
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from raygpu.console import Messenger, counted
+from raygpu.data.writing.rows import Rows
+from raygpu.errors import DataError
+from raygpu.storage.location import Location
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+# A sign before only digits and their punctuation, as in -5 or +1 555 0100, runs nothing.
+_FORMULA = r"^[\t\r ]*([=@]|[+-][\d\s.,+()-]*[^\d\s.,+()-])"
+
+
+def write_csv(rows: Rows, target: Location, escape_formulas: bool) -> None:
+    for field in rows.schema:
+        if pa.types.is_nested(field.type) or pa.types.is_binary(field.type):
+            raise DataError(
+                f"Column {field.name!r} holds {field.type}, which CSV can't. Write Parquet."
+            )
+    suffixes = PurePath(target.name.lower()).suffixes or [""]
+    compression, separator = _COMPRESSIONS.get(suffixes[-1]), "\t" if ".tsv" in suffixes else ","
+    escaped: Counter[str] = Counter()
+
+    def as_text(values: pa.Array, name: str) -> pa.Array:
+        if not (escape_formulas and values.type == pa.string()):
+            return values
+        is_formula = pc.match_substring_regex(values, _FORMULA)
+        escaped[name] += pc.sum(is_formula, min_count=0).as_py()
+        return pc.if_else(is_formula, pc.binary_join_element_wise("'", values, ""), values)
+
+    header = as_text(pa.array(rows.schema.names), "the header").to_pylist()
+    with target.writing() as file:
+        for number, block in enumerate(
+            rows.blocks() if rows.count else [rows.schema.empty_table()]
+        ):
+            columns = [as_text(block[name], repr(name)) for name in block.column_names]
+            sink = pa.BufferOutputStream()
+            options = pyarrow.csv.WriteOptions(include_header=not number, delimiter=separator)
+            pyarrow.csv.write_csv(pa.table(columns, names=header), sink, options)
+            # Each of the three formats allows one compressed stream after another.
+            file.write(
+                _compressed(sink.getvalue(), compression) if compression else sink.getvalue()
+            )
+    if escaped.total():
+        Messenger().say(
+            f"Warning: in {target}, ' was put before {counted(escaped.total(), 'value')} of "
+            f"{', '.join(+escaped)} that a spreadsheet would run as a formula. "
+            "escape_formulas=False writes them as they are."
+        )
+
+
+def _compressed(data: pa.Buffer, compression: str) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.CompressedOutputStream(sink, compression) as stream:
+        stream.write(data)
+    return sink.getvalue()

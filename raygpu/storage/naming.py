@@ -1,0 +1,89 @@
+"""From what a user calls a place (a path, an address, a volume, a table's name) to a Location."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from raygpu import settings
+from raygpu.errors import InvalidOption
+from raygpu.storage.disk import DiskLocation
+from raygpu.storage.location import Location
+
+MOUNT = Path("/Volumes")
+TABLES_VOLUME = "tables"
+
+Place = str | os.PathLike[str]
+
+_IDENTIFIER = r"\w[\w-]{0,254}"
+# data.train.csv has three parts too.
+_FILE_SUFFIXES = {
+    *("csv", "tsv", "tab", "txt", "dat", "json", "jsonl", "ndjson", "xlsx", "xls"),
+    *("parquet", "pq", "delta", "gz", "bz2", "zst", "xz", "zip"),
+}
+
+
+def locate(place: Place) -> Location:
+    text = os.fspath(place)
+    if not text.strip() or "\0" in text:
+        raise InvalidOption(f"{text!r} is not a path.")
+    if table := table_name(place):
+        return in_volumes([table[0], table[1], TABLES_VOLUME, table[2]])
+    if (parts := volume_parts(text)) is not None:
+        return in_volumes(parts)
+    return _plain(text)
+
+
+def table_name(place: Place) -> tuple[str, str, str] | None:
+    """The parts of catalog.schema.table. A file or folder of that name wins."""
+    match = isinstance(place, str) and re.fullmatch(r"\.".join([f"({_IDENTIFIER})"] * 3), place)
+    if not match or match[3].lower() in _FILE_SUFFIXES or os.path.lexists(place):
+        return None
+    return match[1].lower(), match[2].lower(), match[3].lower()
+
+
+def volume_parts(text: str) -> list[str] | None:
+    """The names after /Volumes, or None for a path that is somewhere else."""
+    if not (match := re.fullmatch(r"(?:dbfs:)?/+Volumes(/.*)?", text, re.DOTALL)):
+        return None
+    return [part for part in (match[1] or "").split("/") if part not in ("", ".")]
+
+
+def is_identifier(name: str) -> bool:
+    return re.fullmatch(_IDENTIFIER, name) is not None
+
+
+def in_volumes(parts: list[str]) -> Location:
+    """On the real mount if that has the catalog, and otherwise under the configured root."""
+    shown = "/".join(["/Volumes", *parts])
+    if ".." in parts:
+        raise InvalidOption(f"{shown} has '..' in it. Name a place inside the volume.")
+    if wrong := [name for name in parts[:3] if not is_identifier(name)]:
+        raise InvalidOption(
+            f"{shown}: {wrong[0]!r} can't name a catalog, schema or volume. Use letters, digits, "
+            "'_' and '-', as in /Volumes/main/dev/data/file.csv."
+        )
+    if parts and (MOUNT.joinpath(parts[0]).is_dir() or MOUNT.joinpath(*parts[:3]).is_dir()):
+        volume: Location = DiskLocation.of(MOUNT.joinpath(*parts[:3]))
+    else:
+        # As in Unity Catalog, these three names have no case.
+        volume = _plain(settings.volumes_root()) / "/".join(parts[:3]).lower()
+    found = volume / "/".join(parts[3:])
+    if not stays_inside(found, volume):
+        raise InvalidOption(f"{shown} is a link that leads out of its volume. Name its target.")
+    return found
+
+
+def stays_inside(location: Location, folder: Location) -> bool:
+    path, top = location.local_path(), folder.local_path()
+    return not (path and top) or Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top))
+
+
+def _plain(text: str) -> Location:
+    if text.startswith("file://"):
+        return DiskLocation.of(unquote(urlsplit(text).path))
+    if re.match(r"[A-Za-z]\w+://", text):
+        from raygpu.storage.buckets import BucketLocation
+
+        return BucketLocation.of(text)
+    return DiskLocation.of(text)

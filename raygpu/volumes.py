@@ -1,0 +1,126 @@
+"""Volumes: create and list them, and copy files in and out.
+
+A volume is named `catalog.schema.volume` or `/Volumes/catalog/schema/volume`.
+"""
+
+from raygpu.errors import InvalidOption, StorageError, suggest
+from raygpu.storage import naming
+from raygpu.storage.location import Entry, Location
+from raygpu.storage.naming import Place
+
+__all__ = ["Entry", "copy", "create", "ls", "remove", "resolve"]
+
+
+def resolve(path: Place) -> str:
+    """Where a volume's path or a table really is, as a path or an address for other libraries."""
+    return naming.locate(path).uri
+
+
+def create(name: str, *, databricks: bool = False) -> str:
+    """Make a volume unless it exists, and return its path.
+
+    With `databricks`, it is made in the workspace's Unity Catalog, as is its schema.
+    """
+    parts = _parts(name)
+    if len(parts) != 3:
+        raise InvalidOption(f"{name!r} doesn't name a volume. Write it as catalog.schema.volume.")
+    location = naming.in_volumes(parts)
+    if databricks:
+        from raygpu.databricks import catalog
+
+        catalog.create_volume(*parts)
+    else:
+        location.make_folder()
+    return "/".join(["/Volumes", *parts])
+
+
+def ls(path: str = "/Volumes", *, databricks: bool = False) -> list[Entry]:
+    """What is in a folder of a volume, or above a volume, the volumes themselves.
+
+    With `databricks`, the volumes that Unity Catalog has in `catalog.schema`.
+    """
+    parts = _parts(path)
+    location = naming.in_volumes(parts)
+    if databricks:
+        from raygpu.databricks import catalog
+
+        if len(parts) != 2:
+            raise InvalidOption(f"{path!r} doesn't name a schema. Write it as catalog.schema.")
+        return [Entry(".".join([*parts, name]), None) for name in catalog.list_volumes(*parts)]
+    if parts:
+        _require(location, path)
+    if len(parts) < 3:
+        return [Entry(".".join(volume), None) for volume in _volumes_under(parts)]
+    if location.kind() == "file":
+        return [entry for entry in location.parent.entries() if entry.name == location.name]
+    return location.entries()
+
+
+def copy(source: Place, destination: Place, *, overwrite: bool = False) -> list[str]:
+    """Copy a file or a folder between any two places, and return the new files.
+
+    As with cp, a destination that is a folder, or ends in a slash, gets the source under its name.
+    Each file appears whole or not at all.
+    """
+    origin, target = naming.locate(source), naming.locate(destination)
+    _require(origin, source)
+    parts = naming.volume_parts(str(destination))
+    if parts is not None and len(parts) < 3:
+        raise InvalidOption(f"{destination} is above the volumes. Name a place in one of them.")
+    if len(parts or ()) == 3 or str(destination).endswith("/") or target.kind() == "folder":
+        target = naming.in_volumes([*parts, origin.name]) if parts else target / origin.name
+    names = [e.name for e in origin.entries(recursive=True)] if origin.kind() == "folder" else [""]
+    for name in names:
+        if ".." in name.split("/") or not naming.stays_inside(
+            (target / name).parent, target.parent
+        ):
+            raise StorageError(f"{origin / name} would land outside {target}. Rename it.")
+        if not overwrite and (target / name).kind():
+            raise StorageError(f"{target / name} exists. Pass overwrite=True or --overwrite.")
+    for name in names:
+        _copy_file(origin / name, target / name)
+    return [(target / name).uri for name in names]
+
+
+def remove(path: str, *, recursive: bool = False) -> None:
+    """Remove a file, or a folder or volume. One that isn't empty needs `recursive`."""
+    parts = _parts(path)
+    if len(parts) < 3:
+        raise InvalidOption(f"{path!r} is above the volumes. Remove each volume by its name.")
+    location = naming.in_volumes(parts)
+    _require(location, path)
+    if not recursive and location.kind() == "folder" and location.entries():
+        raise StorageError(f"{path} isn't empty. Pass recursive=True or --recursive.")
+    location.remove()
+
+
+def _parts(name: str) -> list[str]:
+    parts = naming.volume_parts(str(name))
+    if parts is None and ("/" in name or name.count(".") > 2):
+        raise InvalidOption(
+            f"{name!r} is not in a volume. Write catalog.schema.volume, or a path that starts "
+            "with /Volumes/."
+        )
+    return name.split(".") if parts is None else parts
+
+
+def _volumes_under(parts: list[str]) -> list[list[str]]:
+    if len(parts) == 3:
+        return [parts]
+    names = {entry.name for entry in naming.in_volumes(parts).entries() if entry.size is None}
+    if not parts and naming.MOUNT.is_dir():
+        names |= {path.name for path in naming.MOUNT.iterdir() if path.is_dir()}
+    inner = sorted(filter(naming.is_identifier, names))
+    return [volume for name in inner for volume in _volumes_under([*parts, name])]
+
+
+def _require(location: Location, shown: Place) -> None:
+    if location.kind() is None:
+        nearest = suggest(location.name, [entry.name for entry in location.parent.entries()])
+        where = "" if str(shown) == location.uri else f" It would be at {location}."
+        raise StorageError(f"There is no {shown}.{nearest}{where}")
+
+
+def _copy_file(source: Location, target: Location) -> None:
+    with target.writing() as file:
+        file.writelines(source.chunks())

@@ -1,0 +1,100 @@
+import json
+
+import pyarrow as pa
+import pytest
+from deltalake import DeltaTable, WriterProperties, write_deltalake
+
+from raygpu import volumes
+from raygpu.data import read_arrow, write
+from raygpu.data.sources import digest, open_table
+from raygpu.errors import DataError
+
+TABLES = {
+    "table-with-dv-small": 8,
+    "dv-partitioned-with-checkpoint": 35,
+    "table_with_column_mapping": 5,
+    "delta-0.8.0-partitioned": 7,
+    "delta-0.8.0-special-partition": 2,
+}
+
+
+def unordered(table):
+    return sorted(pa.table(table).to_pylist(), key=repr)
+
+
+def scanned(path, version=None):
+    return unordered(DeltaTable(path, version).scan().read_all())
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_real_tables_equal_deltalakes_own_scan(shared_data, root, name):
+    volumes.copy(shared_data / "delta" / name, place := "/Volumes/a/b/c/100% é")
+    found = read_arrow(place)
+    assert len(found) == TABLES[name]
+    assert unordered(found) == scanned(shared_data / "delta" / name)
+
+
+def test_each_version_and_each_range_leaves_out_the_deleted_rows(shared_data, tmp_path):
+    path = shared_data / "delta" / "dv-partitioned-with-checkpoint"
+    tables = [open_table(f"{path}@v{version}", tmp_path) for version in range(16)]
+    for version, table in enumerate(tables):
+        names = table.schema.names
+        singly = [row for n in range(table.rows) for row in table.blocks(names, n, n + 1, rows=2)]
+        assert unordered(pa.concat_tables(singly)) == scanned(path, version)
+    assert len({digest(table) for table in tables}) == len(
+        {repr(scanned(path, v)) for v in range(16)}
+    )
+    with pytest.raises(DataError, match="Its latest is 15"):
+        read_arrow(f"{path}@v16")
+
+
+def test_a_deletion_vector_spans_row_groups(shared_data, tmp_path):
+    volumes.copy(shared_data / "delta" / "table-with-dv-small", path := tmp_path / "table")
+    small = WriterProperties(max_row_group_size=3)
+    ten = pa.table({"value": pa.array(range(10), pa.int32())})
+    write_deltalake(tmp_path / "cut", ten, writer_properties=small)
+    next((tmp_path / "cut").glob("*.parquet")).replace(next(path.glob("*.parquet")))
+    table = open_table(path, tmp_path)
+    assert table.parts[0].row_groups == [2, 3, 3, 0]
+    pieces = [next(piece.blocks(["value"]))["value"].to_pylist() for piece in table.pieces(1)]
+    assert pieces == [[1, 2], [3, 4, 5], [6, 7, 8]]
+
+
+@pytest.mark.parametrize("mode", ["name", "id"])
+def test_column_mapping_reaches_nested_fields(tmp_path, mode):
+    rows = pa.table({"a b": [1], "s": [{"x": 1, "y": [{"z": "deep"}]}]})
+    write_deltalake(tmp_path, rows, configuration={"delta.columnMapping.mode": mode})
+    assert read_arrow(tmp_path).to_pylist() == rows.to_pylist()
+
+
+def test_a_column_added_later_is_missing_in_older_files(tmp_path):
+    write_deltalake(tmp_path, pa.table({"p": [None, "a"], "n": [1, 2]}), partition_by="p")
+    more = pa.table({"p": ["a"], "n": [3], "new": [0.5]})
+    write_deltalake(tmp_path, more, mode="append", schema_mode="merge")
+    assert unordered(read_arrow(tmp_path)) == scanned(tmp_path)
+    assert len(read_arrow(tmp_path, columns=["new"])) == 3
+
+
+@pytest.mark.parametrize("tail", ["t/p=a", "t/*/*.parquet", "**/*.parquet", ""])
+def test_a_tables_files_are_not_read_past_its_log(tmp_path, tail):
+    write_deltalake(tmp_path / "t", pa.table({"p": ["a"], "n": [1]}), partition_by="p")
+    with pytest.raises(DataError, match="/t is a Delta table"):
+        read_arrow(tmp_path / tail)
+
+
+def test_an_unknown_feature_is_refused(tmp_path):
+    write_deltalake(tmp_path, pa.table({"n": [1]}))
+    features = dict.fromkeys(("readerFeatures", "writerFeatures"), ("fromTheFuture",))
+    protocol = {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}}
+    (tmp_path / "_delta_log" / f"{1:020}.json").write_text(json.dumps(protocol))
+    with pytest.raises(DataError, match="fromTheFuture"):
+        read_arrow(tmp_path)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_overwriting_a_table_with_features_keeps_its_history(shared_data, tmp_path, name):
+    volumes.copy(shared_data / "delta" / name, path := tmp_path / "table")
+    version, kept = DeltaTable(path).version(), read_arrow(path, limit=1)
+    write(kept, path, overwrite=True)
+    assert scanned(path) == unordered(read_arrow(path)) == kept.to_pylist()
+    assert len(read_arrow(f"{path}@v{version}")) == TABLES[name]

@@ -1,0 +1,171 @@
+import csv
+import itertools
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xgboost
+from deltalake import DeltaTable
+
+from raygpu.data import generate, read_arrow, synthetic, write
+from raygpu.data.writing import write_rows
+from raygpu.data.writing.rows import Rows
+from raygpu.errors import DataError, InvalidOption, StorageError
+from raygpu.storage import naming
+from raygpu.storage.disk import DiskLocation
+from tests.support.commands import python
+
+PLACES = ["/Volumes/a/b/c/t", "/Volumes/a/b/c/t.parquet", "/Volumes/a/b/c/t.tsv.gz", "a.b.t"]
+OLD, NEW = pa.table({"n": [1, 2]}), pa.table({"m": [3.5]})
+
+
+def files_under(place):
+    return naming.locate(place).entries(recursive=True)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_table_comes_back_as_it_was_written(root, place):
+    rows = pa.table(
+        {
+            'a name, "quoted"': ["Zürich", 'two\nlines, "quoted"\t.', None],
+            "n": [1, None, -3],
+            "x": [0.1, -2.5e-30, None],
+            "flag": [True, None, False],
+            "day": [date(2024, 2, 29), None, date(1900, 1, 1)],
+            "at": [datetime(2024, 1, 1, 1, 2, 3, 4), None, None],
+            "zoned": [datetime(2024, 1, 1, tzinfo=UTC), None, None],
+        }
+    )
+    write(OLD, place)
+    with pytest.raises(StorageError, match="overwrite"):
+        write(rows, place)
+    for table in (NEW, rows):
+        write(table, place, overwrite=True)
+        assert read_arrow(place).to_pylist() == table.to_pylist()
+    write(place, place, overwrite=True)
+    assert read_arrow(place).to_pylist() == rows.to_pylist()
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_write_that_fails_leaves_the_old_table_and_nothing_else(root, place):
+    def failing():
+        yield NEW
+        raise KeyboardInterrupt
+
+    write(OLD, place)
+    before = files_under(root)
+    with pytest.raises(KeyboardInterrupt):
+        write_rows(Rows(NEW.schema, 2, [lambda: [NEW], failing]), place, None, overwrite=True)
+    assert (read_arrow(place), files_under(root)) == (OLD, before)
+
+
+def test_a_folder_is_the_old_table_or_the_new_wherever_its_writer_dies(tmp_path):
+    class Death(BaseException):
+        pass
+
+    def dying(method, steps):
+        def call(*arguments):
+            if next(steps) <= 0:
+                raise Death
+            return method(*arguments)
+
+        return call
+
+    seen, new = [], Rows(NEW.schema, 2, [lambda: [NEW]] * 2)
+    for last_step in range(12):
+        write_rows(Rows(OLD.schema, 4, [lambda: [OLD]] * 2), tmp_path, None, overwrite=True)
+        assert len(files_under(tmp_path)) == 2
+        steps = itertools.count(last_step, -1)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Death):  # noqa: PT012
+            for name in ("writing", "move_to", "remove"):
+                patch.setattr(DiskLocation, name, dying(getattr(DiskLocation, name), steps))
+            write_rows(new, tmp_path, None, overwrite=True)
+            raise Death
+        seen.append(read_arrow(tmp_path).to_pydict())
+    assert seen == [{"n": [1, 2, 1, 2]}] * 3 + [{"m": [3.5, 3.5]}] * 9
+
+
+@pytest.mark.parametrize("name", ["t", "t.parquet", "t.csv", "t.delta"])
+def test_a_full_disk_is_named_and_loses_nothing(small_disk, name):
+    write(OLD, small_disk / name)
+    before = files_under(small_disk)
+    with pytest.raises(StorageError, match="No space left on device. Free some space"):
+        generate(small_disk / name, rows=10_000, overwrite=True)
+    assert (read_arrow(small_disk / name), files_under(small_disk)) == (OLD, before)
+
+
+def test_a_mount_with_no_renames_takes_every_format(strict_mount):
+    source = f"""
+import os, pytest
+from raygpu.data import generate, read_arrow
+for name in ("t", "t.parquet", "t.csv", "t.delta"):
+    for rows in (5, 7):
+        generate(place := f"{strict_mount}/{{name}}", rows=rows, columns=2, overwrite=True)
+        print(len(read_arrow(place)), end="")
+pytest.raises(OSError, os.rename, place, place + "2")
+"""
+    assert python("-c", source).stdout == "57" * 4
+
+
+@pytest.mark.parametrize("stranger", ["notes.txt", "other/part.parquet", "year=1/notes.txt"])
+def test_only_a_table_is_overwritten(tmp_path, stranger):
+    write(OLD, tmp_path)
+    (tmp_path / stranger).parent.mkdir(exist_ok=True)
+    (tmp_path / stranger).touch()
+    with pytest.raises(StorageError, match=f"a folder that holds {stranger}"):
+        write(NEW, tmp_path, overwrite=True)
+
+
+def test_delta_takes_the_nearest_types_and_names_what_it_cannot(tmp_path):
+    columns = {"u": np.uint8([200]), "h": np.float16([0.5]), "d": [Decimal("1.50")], "e": [None]}
+    rows = pa.table({**columns, "l": [[{"a": 1}]]})
+    write(rows, tmp_path / "t.delta")
+    assert (
+        pa.table(DeltaTable(tmp_path / "t.delta").scan().read_all()).to_pylist() == rows.to_pylist()
+    )
+    with pytest.raises(DataError, match="column 'wait'"):
+        write(pa.table({"wait": pa.array([1], pa.duration("s"))}), tmp_path / "u.delta")
+    with pytest.raises(DataError, match="Column 'l'"):
+        write(rows, tmp_path / "t.csv")
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path, capsys):
+    values = ["=1+1", "@SUM(A1)", "-2+cmd|x", "-5", "+1 555 0100", "-", "a=b"]
+    for escape, expected in ((True, ["'" + v for v in values[:3]] + values[3:]), (False, values)):
+        write(pa.table({"s": values}), tmp_path / "t.csv", overwrite=True, escape_formulas=escape)
+        with (tmp_path / "t.csv").open() as file:
+            assert [row["s"] for row in csv.DictReader(file)] == expected
+        assert ("3 values of 's'" in capsys.readouterr().err) == escape
+
+
+def test_a_seed_gives_the_same_rows_in_any_format(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(synthetic, "rows_per_block", lambda columns: 10)
+    generate(tmp_path / "a", rows=505, columns=3, labels=4)
+    generate("main.dev.b", rows=505, columns=3, labels=4)
+    generate(tmp_path / "c", rows=505, columns=3, labels=4, seed=1)
+    table = pq.read_table(tmp_path / "a")
+    assert (table.column_names, len(table)) == (["r_0", "r_1", "r_2", "target"], 505)
+    assert table == read_arrow("main.dev.b") != read_arrow(tmp_path / "c")
+    assert len(set(table["r_0"].to_pylist())) == 505
+    assert len(files_under(tmp_path / "a")) == 13
+
+
+@pytest.mark.parametrize(("columns", "labels"), [(1, 2), (20, 2), (20, 5)])
+def test_the_label_is_balanced_and_can_be_learnt(tmp_path, columns, labels):
+    generate(tmp_path, rows=8000, columns=columns, labels=labels)
+    frame = read_arrow(tmp_path).to_pandas()
+    target = frame.pop("target")
+    assert target.value_counts(normalize=True).tolist() == pytest.approx([1 / labels] * labels, 0.1)
+    model = xgboost.XGBClassifier(n_estimators=20, max_depth=4, n_jobs=1)
+    accuracy = model.fit(frame[:6000], target[:6000]).score(frame[6000:], target[6000:])
+    assert accuracy > 1 / labels + 0.15
+
+
+@pytest.mark.parametrize("wrong", [{"rows": 0}, {"labels": 1}, {"columns": 10**7}, {"format": "x"}])
+def test_a_wrong_request_writes_nothing(tmp_path, wrong):
+    with pytest.raises(InvalidOption):
+        generate(tmp_path / "t", **{"rows": 1, **wrong})
+    assert not list(tmp_path.iterdir())

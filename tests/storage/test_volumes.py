@@ -1,0 +1,110 @@
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raygpu import volumes
+from raygpu.errors import FormatError, InvalidOption, StorageError
+from raygpu.storage import naming
+from raygpu.storage.revisions import Documents
+
+
+def listed(path="/Volumes"):
+    return {entry.name: entry.size for entry in volumes.ls(path)}
+
+
+def test_files_go_in_and_come_out_whole(root, tmp_path):
+    (source := tmp_path / "in" / "a b" / "50% é?.txt").parent.mkdir(parents=True)
+    source.write_text("hello")
+    assert listed() == {}
+    assert volumes.create("main.dev.data") == volumes.create("/Volumes/main/dev/data/")
+    assert listed() == listed("main") == listed("/Volumes/main/dev") == {"main.dev.data": None}
+
+    volumes.copy(tmp_path / "in", "/Volumes/main/dev/data")
+    assert volumes.copy(source, "/Volumes/main/dev/data/x") == [f"{root}/main/dev/data/x"]
+    assert listed("MAIN.dev.data") == {"in": None, "x": 5}
+    volumes.copy("/Volumes/main/dev/data/in", tmp_path / "out")
+    assert (tmp_path / "out" / "a b" / source.name).read_text() == "hello"
+
+    source.write_text("changed")
+    with pytest.raises(StorageError, match="exists"):
+        volumes.copy(source, "/Volumes/main/dev/data/x")
+    volumes.copy(source, "/Volumes/main/dev/data/x", overwrite=True)
+    assert listed("/Volumes/main/dev/data/x") == {"x": 7}
+
+    with pytest.raises(StorageError, match="isn't empty"):
+        volumes.remove("main.dev.data")
+    with pytest.raises(StorageError, match="Did you mean 'data'"):
+        volumes.remove("main.dev.dta")
+    volumes.remove("/Volumes/main/dev/data/x")
+    assert listed("main.dev.data") == {"in": None}
+    volumes.remove("main.dev.data", recursive=True)
+    assert listed() == {}
+
+
+def test_a_real_mount_wins_for_its_catalogs(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(naming, "MOUNT", tmp_path)
+    (tmp_path / "real").mkdir()
+    assert volumes.resolve("dbfs:/Volumes/real/dev/v/f") == f"{tmp_path}/real/dev/v/f"
+    assert volumes.resolve("real.dev.events") == f"{tmp_path}/real/dev/tables/events"
+    assert volumes.resolve("/Volumes/other/dev/v/f") == f"{home}/volumes/other/dev/v/f"
+
+
+def test_a_file_with_two_dots_is_no_table(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.b.c").touch()
+    for name in ("a.b.c", "data.train.csv"):
+        assert volumes.resolve(name) == str(tmp_path / name)
+
+
+@given(st.lists(st.sampled_from(["..", ".", "", "a", "~", "%2e%2e", "..a", "\\"]), max_size=7))
+def test_no_name_climbs_out_of_the_root(parts):
+    top = volumes.resolve("/Volumes")
+    try:
+        found = volumes.resolve("/Volumes/" + "/".join(parts))
+    except InvalidOption:
+        assert any(part not in ("", ".", "a") for part in parts)
+    else:
+        assert os.path.commonpath([top, os.path.normpath(found)]) == top
+
+
+def test_a_link_does_not_lead_out_and_nothing_above_a_volume_is_removed(home, tmp_path):
+    volumes.create("a.b.c")
+    (tmp_path / "keep").touch()
+    (home / "volumes/a/b/c/out").symlink_to(tmp_path)
+    with pytest.raises(InvalidOption, match="leads out of its volume"):
+        volumes.remove("/Volumes/a/b/c/out/keep")
+    for path in ("/Volumes", "a.b", str(tmp_path)):
+        with pytest.raises(InvalidOption):
+            volumes.remove(path, recursive=True)
+    volumes.remove("a.b.c", recursive=True)
+    assert (tmp_path / "keep").exists()
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["s3://key:hunter2@bucket/x", "abfs://c@a.dfs.core.windows.net/x?sig=hunter2", "ftp://hunter2"],
+)
+def test_an_address_with_a_secret_is_refused_and_not_repeated(address):
+    with pytest.raises(InvalidOption) as refusal:
+        volumes.resolve(address)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_half_written_revision_is_ignored_and_a_damaged_only_one_is_not(root):
+    folder = naming.locate(root)
+    documents = Documents(folder, 1)
+    for number in range(3):
+        documents.write("state", {"n": number})
+    (folder / "state.3.json").write_bytes(b'{"format": 1, "n"')
+    (folder / "first.0.json").write_bytes(b"")
+    assert Documents(folder, 1).read_all() == {"state": {"n": 2}}
+
+    assert not documents.is_overtaken("state")
+    Documents(folder, 1).write("state", {"n": 4})
+    assert documents.is_overtaken("state")
+    assert [entry.name for entry in folder.entries()] == ["first.0.json", "state.4.json"]
+    (folder / "state.4.json").write_bytes(b"?")
+    with pytest.raises(FormatError, match=r"state\.4\.json is damaged"):
+        documents.read("state")

@@ -1,0 +1,63 @@
+"""Tables of each kind on their way to workers and to Ray Data, in a plain Ray driver."""
+
+import pyarrow as pa
+import pytest
+from deltalake import DeltaTable
+
+from raygpu.data import generate, read, read_arrow, write
+from raygpu.errors import DataError, StorageError
+from raygpu.train import XGBoost
+from tests.support.databricks import WAREHOUSE, signed_in
+from tests.support.tables import customers, with_label
+
+pytestmark = pytest.mark.usefixtures("driver")
+
+ROWS = with_label(customers(), "churn")
+
+
+def fit(data, label="churn", **options):
+    return XGBoost(data, label, **{"rounds": 5, "track": False} | options).fit()
+
+
+def test_a_dataset_has_the_tables_rows_in_order(shared_data, tmp_path):
+    generate(tmp_path, rows=90_000, columns=100)
+    deleted = shared_data / "delta" / "dv-partitioned-with-checkpoint"
+    penguins = shared_data / "tables" / "penguins_raw.csv"
+    for source, columns in ((tmp_path, ["target", "r_7"]), (deleted, None), (penguins, None)):
+        dataset, expected = read(source, columns=columns), read_arrow(source, columns=columns)
+        assert (dataset.count(), dataset.schema().names) == (len(expected), expected.column_names)
+        assert read_arrow(dataset) == expected
+
+
+def test_a_delta_table_with_deleted_rows_trains_on_the_rest(shared_data):
+    result = fit(shared_data / "delta" / "dv-partitioned-with-checkpoint", "col1", workers=2)
+    assert (sum(result.rows.values()), result.features) == (35, ["part", "col2"])
+
+
+def test_the_bank_file_as_it_is(shared_data):
+    tables = shared_data / "tables"
+    result = fit(tables / "bank-additional.csv", "y", rounds=100, params={"learning_rate": 0.1})
+    assert result.metrics["auc"] == pytest.approx(0.93, abs=0.02)
+    with pytest.raises(DataError, match=r"ragged\.csv, line 782"):
+        fit(tables / "bank-additional.ragged.csv", "y")
+
+
+def test_a_warehouse_is_read_and_its_absence_is_told(monkeypatch):
+    write(ROWS[:400], "main.dev.customers")
+    with signed_in(monkeypatch, {"main.dev.customers": pa.table(ROWS)}):
+        direct = fit("main.dev.customers", warehouse=WAREHOUSE)
+        from_files = fit("main.dev.customers", warehouse="unknown")
+        with pytest.raises(DataError, match=r"can't read main.dev.other: .* no files at"):
+            fit("main.dev.other", warehouse=WAREHOUSE)
+    assert (sum(direct.rows.values()), direct.warnings) == (2000, [])
+    assert sum(from_files.rows.values()) == 400
+    assert "Warehouse unknown can't read main.dev.customers" in from_files.warnings[0]
+
+
+def test_a_node_that_cannot_read_the_data_is_named_before_training(tmp_path, monkeypatch):
+    write(ROWS, tmp_path / "t.delta")
+    (file,) = DeltaTable(tmp_path / "t.delta").file_uris()
+    # /proc/self is another folder in each process, as a local disk is on each node.
+    monkeypatch.chdir(tmp_path / "t.delta")
+    with pytest.raises(StorageError, match=r"On node 127.* No such file.* Every node needs"):
+        fit(f"/proc/self/cwd/{file.rpartition('/')[2]}", workers=2)
