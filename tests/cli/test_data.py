@@ -102,8 +102,8 @@ def test_a_sweep_reads_from_checkpoints_to_and_resumes_from_s3(home, bucket, mon
 
 @pytest.mark.backend
 def test_a_missing_bucket_or_server_is_named(home, bucket, monkeypatch):
-    assert "no such bucket" in refusal("generate", "s3://none/t", "--rows", 1)
-    assert "There is no file or folder" in refusal("inspect", f"{bucket}/none")
+    for missing in ("s3://none/t", f"{bucket}/none"):
+        assert f"There is no file or folder {missing}" in refusal("inspect", missing)
     with refusing_socket() as closed:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert "that the store can be reached" in refusal("inspect", f"{bucket}/none")

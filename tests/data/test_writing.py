@@ -92,7 +92,7 @@ def test_a_folder_is_the_old_table_or_the_new_wherever_its_writer_dies(tmp_path)
 def test_a_full_disk_is_named_and_loses_nothing(small_disk, name):
     write(OLD, small_disk / name)
     before = files_under(small_disk)
-    with pytest.raises(StorageError, match="No space left on device. Free some space"):
+    with pytest.raises(StorageError, match=r"No space left on device\. Free some space"):
         generate(small_disk / name, rows=10_000, overwrite=True)
     assert (read_arrow(small_disk / name), files_under(small_disk)) == (OLD, before)
 

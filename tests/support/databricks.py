@@ -10,12 +10,12 @@ import contextlib
 import json
 import os
 import re
-import threading
-from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from dataclasses import dataclass
+from urllib.parse import quote
 
 import pyarrow as pa
+
+from tests.support.http_server import Reply, http_server
 
 TOKEN = "dapi-token-of-the-fake-workspace"
 WAREHOUSE = "0123456789abcdef"
@@ -39,22 +39,6 @@ _STATEMENTS = "/api/2.0/sql/statements"
 _CATALOG = "/api/2.1/unity-catalog"
 _REGISTRY = "/api/2.0/mlflow/unity-catalog"
 _routes = []
-
-
-@dataclass
-class Request:
-    method: str
-    path: str
-    headers: dict  # names in lower case
-    fields: dict  # of the query and the JSON body
-    body: bytes
-
-
-@dataclass
-class Reply:
-    status: int
-    body: bytes
-    headers: dict = field(default_factory=dict)
 
 
 class ApiError(Exception):
@@ -358,44 +342,11 @@ def _column(position, column):
     return described
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def _serve(self):
-        url = urlsplit(self.path)
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        fields = dict(parse_qsl(url.query))
-        if body and url.path.startswith("/api/"):
-            fields |= json.loads(body) or {}
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Request(self.command, unquote(url.path), headers, fields, body)
-        with self.server.lock:
-            reply = self.server.workspace.answer(request)
-        self.send_response(reply.status)
-        for name, value in {"Content-Length": str(len(reply.body)), **reply.headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(reply.body)
-
-    do_GET = do_POST = do_PUT = _serve  # noqa: N815
-
-    def log_message(self, *args):
-        pass
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 64  # MLflow moves a model's files all at once
-
-
 @contextlib.contextmanager
 def serving(tables=None):
     """Takes Arrow tables by "catalog.schema.table"."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.lock = threading.Lock()
-        server.workspace = FakeWorkspace(f"http://127.0.0.1:{server.server_port}", tables or {})
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server.workspace
-        finally:
-            server.shutdown()
+    with http_server(lambda request: workspace.answer(request)) as url:
+        yield (workspace := FakeWorkspace(url, tables or {}))
 
 
 def sign_out(monkeypatch):
