@@ -1,6 +1,7 @@
 """`raygpu generate` beside dbldatagen on local Spark, and reading Parquet beside pyarrow alone."""
 
 import argparse
+import logging
 import sys
 import tempfile
 import time
@@ -47,6 +48,7 @@ def compare_reading(folder: Path, repeats: int) -> None:
 def read_datasets(folder: Path, repeats: int) -> dict[str, list[float]]:
     import ray.data
 
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
     readers = {
         "data.read, materialized": lambda path: data.read(path).materialize(),
         "ray.data.read_parquet, materialized": lambda p: ray.data.read_parquet(

@@ -11,11 +11,17 @@ import pyarrow.compute as pc
 from raygpu.data.encoding import Column, Kind, kind_of
 from raygpu.data.split import Rows
 from raygpu.data.table import CATEGORY_MARK
+from raygpu.data.text import dates, numbers
 from raygpu.errors import DataError
 
 MOST_CATEGORIES = 100_000
 # With fewer values than this, all of them being different says nothing.
 _FEWEST_TO_JUDGE = 50
+_FEWEST_QUANTITIES = 10
+_QUANTITIES = {
+    "numbers": (numbers.SHORT_INTEGER, numbers.POINT_REAL, numbers.COMMA_REAL),
+    "dates": (dates.PLAIN, dates.DAY_FIRST, dates.MONTH_FIRST),
+}
 _STRETCH_ROWS = 2**18
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|index|idx)$|^id[\W_]|^row[\W_]?(num|number)?$|^unnamed: 0$)"
@@ -57,7 +63,21 @@ class FeatureChooser:
                 found[name].update(pc.unique(values).to_pylist())
                 filled[name] += len(values)
         kept = [name for name in names if self._keeps_text(name, len(found[name]), filled[name])]
+        for name in kept:
+            self._warn_if_mistyped(name, found[name])
         return {name: sorted(found[name]) for name in kept}
+
+    def _warn_if_mistyped(self, name: str, values: set[Any]) -> None:
+        """JSON, Parquet and pandas say what is text, and their writers are often wrong."""
+        if len(values) < _FEWEST_QUANTITIES or not isinstance(next(iter(values)), str):
+            return
+        texts = pa.array(list(values))
+        for what, forms in _QUANTITIES.items():
+            if pc.all(pc.match_substring_regex(texts, f"^(?:{'|'.join(forms)})$")).as_py():
+                self.warnings.append(
+                    f"Column {name!r} holds {what} as text, so they are categories with no order. "
+                    f"If they have one, store them as {what}."
+                )
 
     def _keeps_text(self, name: str, distinct: int, filled: int) -> bool:
         if distinct > MOST_CATEGORIES and self._named:
@@ -85,8 +105,8 @@ class FeatureChooser:
             return True
         if _ID_NAME.search(name):
             return self._suspect(name, "an id, with another value in each row")
-        numbers = np.asarray(values, dtype=np.float64)
-        if np.ptp(numbers) < 2 * self._train.table.rows or (np.diff(numbers) > 0).all():
+        ordered = np.asarray(values, dtype=np.float64)
+        if np.ptp(ordered) < 2 * self._train.table.rows or (np.diff(ordered) > 0).all():
             # It may be a true measure, such as a day's number, so only its name would convict it.
             self.warnings.append(
                 f"Column {name!r} looks like an id: it counts the rows. "

@@ -24,21 +24,30 @@ class Part:
     deleted: Mapping[int, NDArray[np.int64]] = field(default_factory=dict)  # rows, by row group
 
     def read(
-        self, row_groups: Iterable[int], schema: pa.Schema, rows: int, *, threads: bool = False
+        self, row_groups: Iterable[int], schema: pa.Schema, rows: int | None
     ) -> Iterator[pa.Table]:
+        """At most `rows` at a time. Without that, whole row groups, on every core."""
         wanted = [column for column in schema if column.name not in self.constants]
         names = [self.stored_as.get(column.name, column).name for column in wanted]
-        with open_file(self.file) as file:
+        with open_file(self.file, is_streamed=rows is not None) as file:
             for number in row_groups:
                 position = 0
-                for batch in file.iter_batches(rows, [number], names, use_threads=threads):
-                    columns = [self._column(batch, column) for column in schema]
-                    block = pa.Table.from_arrays(columns, schema=schema)
+                for batch in (
+                    file.iter_batches(rows, [number], names, use_threads=False)
+                    if rows
+                    else file.read_row_group(number, names).to_batches()
+                ):
+                    block = self._conformed(batch, schema)
                     if number in self.deleted:
                         positions = np.arange(position, position + len(batch))
                         block = block.filter(~np.isin(positions, self.deleted[number]))
                     position += len(batch)
                     yield block
+
+    def _conformed(self, batch: pa.RecordBatch, schema: pa.Schema) -> pa.Table:
+        if batch.schema == schema and not (self.constants or self.stored_as):
+            return pa.Table.from_batches([batch], schema)
+        return pa.Table.from_arrays([self._column(batch, c) for c in schema], schema=schema)
 
     def _column(self, batch: pa.RecordBatch, wanted: pa.Field) -> pa.Array:
         if wanted.name in self.constants:
@@ -52,7 +61,7 @@ class Part:
 
 
 @contextlib.contextmanager
-def open_file(location: Location) -> Iterator[pq.ParquetFile]:
+def open_file(location: Location, *, is_streamed: bool = True) -> Iterator[pq.ParquetFile]:
     # From a disk, buffered so that a huge row group is never in memory at once. From a bucket,
     # in few large requests.
     is_remote = location.local_path() is None
@@ -62,7 +71,7 @@ def open_file(location: Location) -> Iterator[pq.ParquetFile]:
             location.open() as source,
             pq.ParquetFile(
                 source,
-                buffer_size=0 if is_remote else _READ_BUFFER_BYTES,
+                buffer_size=_READ_BUFFER_BYTES if is_streamed and not is_remote else 0,
                 pre_buffer=is_remote,
                 coerce_int96_timestamp_unit="us",  # in nanoseconds, the year 9999 would overflow
             ) as file,

@@ -81,11 +81,9 @@ def read_arrow(
     with opened(source, text, warehouse) as table:
         names = _chosen(table, columns)
         if limit is None:
-            found = in_threads(
-                lambda piece: list(piece.batches(names, threads=True)), table.pieces()
-            )
+            found = in_threads(lambda piece: list(piece.batches(names)), table.pieces())
         else:
-            found = [list(table.batches(names, stop=limit, threads=True))]
+            found = [list(table.blocks(names, stop=limit))]
         blocks = [block for piece in found for block in piece]
         return pa.concat_tables(blocks) if blocks else table.select(names).empty_table()
 
@@ -127,6 +125,6 @@ def _chosen(table: Table, columns: Sequence[str] | None) -> list[str]:
 
 def _count_nulls(piece: Table) -> list[int]:
     counts = [0] * len(piece.schema)
-    for block in piece.batches(piece.schema.names):
+    for block in piece.blocks(piece.schema.names):
         counts = [n + column.null_count for n, column in zip(counts, block.columns, strict=True)]
     return counts

@@ -67,17 +67,14 @@ class Table:
         start: int = 0,
         stop: int | None = None,
         rows: int | None = None,
-        *,
-        threads: bool = False,
     ) -> Iterator[pa.Table]:
-        """A range as the files give it, at most `rows` at a time."""
-        stop, rows = self.rows if stop is None else stop, rows or rows_per_block(len(columns))
-        schema = self.select(columns)
+        """A range as the files give it: at most `rows` at a time, or else whole row groups."""
+        stop, schema = self.rows if stop is None else stop, self.select(columns)
         needed = (g for g in self._row_groups() if g.stop > start and g.start < stop)
         for part, in_part in groupby(needed, lambda group: group.part):
             groups = list(in_part)
             position, numbers = groups[0].start, [group.number for group in groups]
-            for batch in self.parts[part].read(numbers, schema, rows, threads=threads):
+            for batch in self.parts[part].read(numbers, schema, rows):
                 skip = max(0, start - position)
                 if skip < len(batch):
                     yield batch.slice(skip, stop - position - skip)

@@ -131,3 +131,14 @@ def test_real_tables(prepared, shared_data, name, label, rows, left_out):
     data = prepared(shared_data / name, label)
     assert len(data.train) + len(data.validation) == rows
     assert set(data.train.table.schema.names) - set(data.encoding.names) == {label, *left_out}
+
+
+def test_numbers_and_dates_that_are_stored_as_text_are_told_of(prepared):
+    days = np.arange(400) % 20 + 1
+    columns = {"price": "{}.5", "day": "{}/01/2024", "zip": "0{}", "size": "{} kg"}
+    frame = pd.DataFrame({name: list(map(form.format, days)) for name, form in columns.items()})
+    warnings = prepared(frame.assign(y=np.arange(400) % 3), "y").warnings
+    assert [warning.partition(",")[0] for warning in warnings] == [
+        "Column 'price' holds numbers as text",
+        "Column 'day' holds dates as text",
+    ]
