@@ -21,7 +21,10 @@ GPUS = "RAYGPU_GPUS"
 TRACKER = "RAYGPU_TRACKER"
 TRACKER_SECRET = "RAYGPU_TRACKER_SECRET"
 CLUSTER_MARK = "RAYGPU_CLUSTER_MARK"
-RUN_VARIABLES = (RUN_ID, DEVICE, SCRATCH, GPUS, TRACKER, TRACKER_SECRET, CLUSTER_MARK)
+NODE_FOLDER = "RAYGPU_NODE_FOLDER"
+WORKER_THREADS = "RAYGPU_WORKER_THREADS"
+AWAY = "RAYGPU_AWAY"
+RUN_VARIABLES = (RUN_ID, DEVICE, SCRATCH, GPUS, TRACKER, TRACKER_SECRET, CLUSTER_MARK, NODE_FOLDER)
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("", "0", "false", "no", "off")
@@ -56,6 +59,16 @@ def allotted_gpus() -> int | None:
 def run_id() -> str | None:
     """The id of the run that this process belongs to, if any."""
     return os.environ.get(RUN_ID)
+
+
+def node_folder() -> Path:
+    """On a cluster: a folder for runs' files that has the same path on every node."""
+    return Path(os.environ[NODE_FOLDER])
+
+
+def is_away_from_caller() -> bool:
+    """Whether this is a process of a run on another machine than its caller's."""
+    return AWAY in os.environ
 
 
 def scratch() -> str | None:

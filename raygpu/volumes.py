@@ -3,6 +3,8 @@
 A volume is named `catalog.schema.volume` or `/Volumes/catalog/schema/volume`.
 """
 
+import re
+
 from raygpu.errors import InvalidOption, StorageError, suggest
 from raygpu.storage import naming
 from raygpu.storage.location import Entry, Location
@@ -62,14 +64,18 @@ def copy(source: Place, destination: Place, *, overwrite: bool = False) -> list[
     As with cp, a destination that is a folder, or ends in a slash, gets the source under its name.
     Each file appears whole or not at all.
     """
-    origin, target = naming.locate(source), naming.locate(destination)
+    origin = naming.locate(source := _volume_or_table(source))
     _require(origin, source)
+    target = naming.locate(destination := _volume_or_table(destination, origin.kind() == "file"))
     parts = naming.volume_parts(str(destination))
     if parts is not None and len(parts) < 3:
         raise InvalidOption(f"{destination} is above the volumes. Name a place in one of them.")
-    if len(parts or ()) == 3 or str(destination).endswith("/") or target.kind() == "folder":
+    is_folder = target.kind() == "folder" and not naming.table_name(destination)
+    if len(parts or ()) == 3 or str(destination).endswith("/") or is_folder:
         target = naming.in_volumes([*parts, origin.name]) if parts else target / origin.name
     names = [e.name for e in origin.entries(recursive=True)] if origin.kind() == "folder" else [""]
+    naming.check_links(source, [origin / name for name in names])
+    _refuse_mixing(names, target)
     for name in names:
         if ".." in name.split("/") or not naming.stays_inside(
             (target / name).parent, target.parent
@@ -87,11 +93,40 @@ def remove(path: str, *, recursive: bool = False) -> None:
     parts = _parts(path)
     if len(parts) < 3:
         raise InvalidOption(f"{path!r} is above the volumes. Remove each volume by its name.")
-    location = naming.in_volumes(parts)
+    # A link is removed itself, so it may lead anywhere.
+    is_inner = len(parts) > 3 and parts[-1] != ".."
+    location = naming.in_volumes(parts[:-1]) / parts[-1] if is_inner else naming.in_volumes(parts)
     _require(location, path)
     if not recursive and location.kind() == "folder" and location.entries():
         raise StorageError(f"{path} isn't empty. Pass recursive=True or --recursive.")
     location.remove()
+
+
+def _volume_or_table(place: Place, is_for_file: bool = False) -> Place:
+    """a.b.c can name either. It is the volume if there is one, or if a file is to go there."""
+    if (parts := naming.table_name(place)) is None:
+        return place
+    volume = "/".join(["/Volumes", *parts])
+    is_volume, is_table = (naming.locate(name).kind() for name in (volume, place))
+    if is_table and (is_volume or is_for_file):
+        raise InvalidOption(
+            f"{place} is a table. Write {volume} for the volume, or "
+            f"/Volumes/{parts[0]}/{parts[1]}/{naming.TABLES_VOLUME}/{parts[2]} for the table."
+        )
+    return volume if is_volume or is_for_file else place
+
+
+def _refuse_mixing(names: list[str], target: Location) -> None:
+    """A table is all the files in its folder, so those of an earlier copy would add their rows."""
+    new = set(names)
+    tables = {re.split(r"[^/]*=|[^/]*$", n)[0] for n in names if n.endswith(".parquet")}
+    for name in (entry.name for entry in target.entries(recursive=True)):
+        folder = re.split(r"[^/]*=|[^/]*$", name)[0]
+        if re.search(r"(^|/)part-[^/]*\.parquet$", name) and name not in new and folder in tables:
+            raise StorageError(
+                f"{target / folder} holds another table, whose rows would be mixed with these. "
+                "Remove it first, or replace it with raygpu.data.write."
+            )
 
 
 def _parts(name: str) -> list[str]:

@@ -48,7 +48,7 @@ def open_delta(name: str, location: Location, version: int | None) -> Table:
         actions = _live_files(delta, location)
         deleted = dict(_deleted_rows(delta))
     parts = [
-        _part(file, action, footer, logical, mapping, deleted.get(file))
+        _part(file, action, footer, logical, mapping, deleted.get(_real(file)))
         for (file, action), footer in zip(actions.items(), read_footers(list(actions)), strict=True)
     ]
     return Table(name, plain_schema(delta), parts, list(actions))
@@ -112,7 +112,15 @@ def _deleted_rows(delta: DeltaTable) -> Iterator[tuple[Location, NDArray[np.int6
     if "deletionVectors" in (delta.protocol().reader_features or ()):
         for batch in pa.RecordBatchReader.from_stream(delta.deletion_vectors()):
             for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
-                yield _located(uri.as_py()), np.flatnonzero(~np.asarray(kept.values, dtype=bool))
+                yield (
+                    _real(_located(uri.as_py())),
+                    np.flatnonzero(~np.asarray(kept.values, dtype=bool)),
+                )
+
+
+def _real(file: Location) -> Location:
+    """deltalake names files with their links and '..' resolved."""
+    return naming.locate(path.resolve()) if (path := file.local_path()) else file
 
 
 def _located(uri: str) -> Location:

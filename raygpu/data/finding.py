@@ -25,6 +25,8 @@ def is_delta(location: Location) -> bool:
 def find_files(name: str, location: Location) -> Files:
     kind = location.kind()
     if kind == "file":
+        if location.name.endswith(".parquet"):
+            refuse_inside_delta(location.parent)
         return {location: {}}
     root = location
     pattern: list[str] = []
@@ -33,7 +35,7 @@ def find_files(name: str, location: Location) -> Files:
         kind = root.kind()
     if kind != "folder":
         raise _missing(name, location)
-    _refuse_inside_delta(root)
+    refuse_inside_delta(root)
     names = sorted(_matching(root, "", pattern))
     if logged := next((each for each in names if f"{DELTA_LOG}/" in each), None):
         raise _part_of_delta(root / logged.partition(DELTA_LOG)[0].rstrip("/"))
@@ -41,6 +43,7 @@ def find_files(name: str, location: Location) -> Files:
         return {file: {} for file in pending if _matches([file.name], pattern)}
     if not (names := [each for each in names if not is_hidden(each)]):
         raise DataError(f"{name} {'matches' if pattern else 'holds'} no data files.")
+    naming.check_links(name, [root / each for each in names])
     return dict(zip((root / each for each in names), _partitions(names), strict=True))
 
 
@@ -89,7 +92,7 @@ def _partitions(names: Sequence[str]) -> list[dict[str, object]]:
     ]
 
 
-def _refuse_inside_delta(folder: Location) -> None:
+def refuse_inside_delta(folder: Location) -> None:
     while "=" in folder.name and not is_delta(folder):
         folder = folder.parent
     if is_delta(folder):

@@ -55,13 +55,15 @@ def read_files(
         schema, table = _widened(schema, block)
         for column in (field.name for field in schema if field.type == pa.string()):
             times[column] = [t for t in times.get(column, _TIME_TYPES) if _fits(table[column], t)]
+    schema = pa.schema(field.with_type(_storable(field.type)) for field in schema)
+    kept = [field.name for field in schema if field.type != pa.struct([])]  # always {}
     was_text = [field.name for field in like or () if field.type == pa.string()]
     for column in (*was_text, *(options.text_columns or ())):
         times.pop(column, None)
     typed = pa.schema(f.with_type(times[f.name][0]) if times.get(f.name) else f for f in schema)
     for file in files:
         for block in _blocks(file, options, len(schema)):
-            yield file, _parse(block.lines, schema).cast(typed)
+            yield file, _parse(block.lines, schema).cast(typed).select(kept)
 
 
 def _blocks(file: Location, options: TextOptions, columns: int) -> Iterator[_Block]:
@@ -117,6 +119,16 @@ def _untimed(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind):
         return pa.list_(_untimed(kind.value_type))
     return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _storable(kind: pa.DataType, *, is_inner: bool = False) -> pa.DataType:
+    """Arrow builds a broken list from nothing but nulls, and Parquet has no empty struct."""
+    if pa.types.is_list(kind):
+        return pa.list_(_storable(kind.value_type, is_inner=True))
+    if pa.types.is_struct(kind):
+        inner = [field.with_type(_storable(field.type, is_inner=True)) for field in kind]
+        return pa.struct(inner or [("empty", pa.string())] * is_inner)
+    return pa.string() if is_inner and pa.types.is_null(kind) else kind
 
 
 def _parse(lines: list[str], schema: pa.Schema | None = None) -> pa.Table:

@@ -55,8 +55,14 @@ class Part:
         stored = self.stored_as.get(wanted.name, wanted)
         values = batch.column(stored.name)
         if values.type != stored.type:
-            # Unsafe only in that a large integer may round when another file makes it a float.
-            values = values.cast(stored.type, safe=False)
+            try:
+                # A large integer may round when another file makes its column a float.
+                values = values.cast(stored.type, safe=not pa.types.is_floating(stored.type))
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"Column {wanted.name!r} of {self.file} doesn't fit {stored.type}, which the "
+                    f"table's other files make it: {error}. Rewrite them with one type."
+                ) from None
         return values if stored is wanted else values.view(wanted.type)
 
 

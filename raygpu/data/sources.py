@@ -93,6 +93,9 @@ def _find(source: naming.Place, options: text.TextOptions) -> Table | tuple[Form
     if version is not None:
         raise DataError(f"{place} is not a Delta table, so it has no versions.")
     formats = in_threads(lambda file: _format(file, options), list(files))
+    if "JSON Lines" in formats:  # Spark leaves an empty file for an empty partition
+        kept = [(f, k) for f, k in zip(files, formats, strict=True) if f.read_bytes(1)]
+        files, formats = {f: files[f] for f, _ in kept}, [kind for _, kind in kept]
     examples = dict(zip(formats, files, strict=True))
     if len(examples) > 1:
         (one, file), (other, odd), *_ = examples.items()

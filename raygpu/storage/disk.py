@@ -109,14 +109,28 @@ class DiskLocation(Location):
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-            is_new = not target.exists()
-            try:
-                shutil.copyfile(source, target)
-            except BaseException:
-                if is_new:
-                    target.unlink(missing_ok=True)
-                raise
+            _copy_over(source, target)
             source.unlink()
+
+
+def _copy_over(source: Path, target: Path) -> None:
+    """With no rename, the old file can only be kept aside and put back."""
+    old = target.with_name(f".{target.name[:60]}.{secrets.token_hex(4)}.old")
+    try:
+        if had_old := target.exists():
+            shutil.copyfile(target, old)
+    except BaseException:
+        old.unlink(missing_ok=True)
+        raise
+    try:
+        shutil.copyfile(source, target)
+    except BaseException:
+        target.unlink(missing_ok=True)
+        if had_old:
+            shutil.copyfile(old, target)  # if this fails too, `old` stays
+            old.unlink()
+        raise
+    old.unlink(missing_ok=True)
 
 
 def _scan(folder: Path, prefix: str, recursive: bool, above: tuple[Path, ...]) -> Iterator[Entry]:

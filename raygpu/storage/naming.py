@@ -1,12 +1,14 @@
 """From what a user calls a place (a path, an address, a volume, a table's name) to a Location."""
 
+import itertools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from raygpu import settings
-from raygpu.errors import InvalidOption
+from raygpu.errors import InvalidOption, StorageError
 from raygpu.storage.disk import DiskLocation
 from raygpu.storage.location import Location
 
@@ -67,16 +69,36 @@ def in_volumes(parts: list[str]) -> Location:
         volume: Location = DiskLocation.of(MOUNT.joinpath(*parts[:3]))
     else:
         # As in Unity Catalog, these three names have no case.
-        volume = _plain(settings.volumes_root()) / "/".join(parts[:3]).lower()
+        volume = _root() / "/".join(parts[:3]).lower()
     found = volume / "/".join(parts[3:])
     if not stays_inside(found, volume):
         raise InvalidOption(f"{shown} is a link that leads out of its volume. Name its target.")
     return found
 
 
+def check_links(place: Place, files: Sequence[Location]) -> None:
+    """For the files that were found under a place, if that is in a volume."""
+    table = table_name(place)
+    if parts := [*table[:2], TABLES_VOLUME] if table else volume_parts(os.fspath(place)):
+        volume = in_volumes(list(itertools.takewhile(is_identifier, parts[:3])))
+        for file in (file for file in files if not stays_inside(file, volume)):
+            raise InvalidOption(f"{file} is behind a link that leads out of its volume. Remove it.")
+
+
 def stays_inside(location: Location, folder: Location) -> bool:
     path, top = location.local_path(), folder.local_path()
     return not (path and top) or Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top))
+
+
+def _root() -> Location:
+    root = _plain(settings.volumes_root())
+    # Made here, it would be a folder that no other node and no caller sees.
+    if settings.is_away_from_caller() and root.local_path() and root.kind() is None:
+        raise StorageError(
+            f"{os.uname().nodename} doesn't have the caller's volumes, which are in {root}. "
+            f"Set {settings.VOLUMES} to a bucket, or to a folder that all of the machines share."
+        )
+    return root
 
 
 def _plain(text: str) -> Location:

@@ -98,3 +98,12 @@ def test_overwriting_a_table_with_features_keeps_its_history(shared_data, tmp_pa
     write(kept, path, overwrite=True)
     assert scanned(path) == unordered(read_arrow(path)) == kept.to_pylist()
     assert len(read_arrow(f"{path}@v{version}")) == TABLES[name]
+
+
+def test_deleted_rows_are_left_out_by_any_path_to_the_table(shared_data, tmp_path):
+    table = shared_data / "delta" / "table-with-dv-small"
+    (tmp_path / "link").symlink_to(table)
+    for path in (tmp_path / "link", f"{table}/../{table.name}"):
+        assert read_arrow(path)["value"].to_pylist() == list(range(1, 9))
+    with pytest.raises(DataError, match="Name the table itself"):
+        read_arrow(next(table.glob("*.parquet")))

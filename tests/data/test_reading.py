@@ -145,3 +145,17 @@ def test_a_bad_json_line_is_named(read_lines, line, message):
 def test_one_json_document_is_told_apart(read_lines):
     with pytest.raises(DataError, match="one JSON document"):
         read_lines('[{"n": 1},', '{"n": 2}]')
+
+
+def test_a_value_that_the_widened_type_cannot_hold_is_refused(tmp_path):
+    for name, unit, year in (("a", "us", 9999), ("b", "ns", 2000)):
+        column = pa.array([datetime(year, 1, 1)], pa.timestamp(unit))
+        pq.write_table(pa.table({"at": column}), tmp_path / f"{name}.parquet")
+    with pytest.raises(DataError, match=r"'at' of .*a\.parquet doesn't fit"):
+        read_arrow(tmp_path)
+
+
+def test_json_with_nothing_in_its_lists_objects_or_parts(tmp_path):
+    (tmp_path / "a.json").write_text('{"n": 1, "list": [null, null], "map": {}}')
+    (tmp_path / "b.json").touch()
+    assert read_arrow(tmp_path).to_pylist() == [{"n": 1, "list": [None, None]}]

@@ -1,5 +1,7 @@
 import csv
+import errno
 import itertools
+import shutil
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -13,7 +15,7 @@ from deltalake import DeltaTable
 from raygpu.data import generate, read_arrow, synthetic, write
 from raygpu.data.writing import write_rows
 from raygpu.data.writing.rows import Rows
-from raygpu.errors import DataError, InvalidOption, StorageError
+from raygpu.errors import DataError, InvalidOption, RayGPUError, StorageError
 from raygpu.storage import naming
 from raygpu.storage.disk import DiskLocation
 from tests.support.commands import python
@@ -169,3 +171,43 @@ def test_a_wrong_request_writes_nothing(tmp_path, wrong):
     with pytest.raises(InvalidOption):
         generate(tmp_path / "t", **{"rows": 1, **wrong})
     assert not list(tmp_path.iterdir())
+
+
+def test_nothing_but_one_whole_table_is_ever_replaced(tmp_path):
+    write(OLD, tmp_path / "t.delta")
+    write(OLD, tmp_path / "several" / "customers.parquet")
+    write(NEW, tmp_path / "several" / "orders.parquet")
+    naming.locate(tmp_path / "runs" / "run=1" / ".env").write_bytes(b"")
+    before = files_under(tmp_path)
+    for place, message in {
+        "t.delta/year=2020": "is a Delta table",
+        "t.delta@v0": "names a version",
+        "several": "several tables",
+        "runs": "holds run=1/.env",
+    }.items():
+        with pytest.raises(RayGPUError, match=message):
+            write(NEW, tmp_path / place, overwrite=True)
+    assert files_under(tmp_path) == before
+
+
+def test_with_no_rename_a_failed_copy_puts_the_old_file_back(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOTSUP, "")
+
+    def fill_the_disk(source, target, copy=shutil.copyfile):
+        if source.suffix != ".partial":
+            return copy(source, target)
+        target.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "")
+
+    write(OLD, file := tmp_path / "t.parquet")
+    monkeypatch.setattr(type(file), "replace", refuse)
+    monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
+    with pytest.raises(StorageError, match="No space"):
+        write(NEW, file, overwrite=True)
+    assert (read_arrow(file), list(tmp_path.iterdir())) == (OLD, [file])
+
+
+def test_rows_that_csv_cannot_keep_are_told_of(tmp_path, capsys):
+    write(pa.table({"n": [1, None, None], "m": [None, None, 3]}), tmp_path / "t.csv")
+    assert "has 1 row with no value at all" in capsys.readouterr().err

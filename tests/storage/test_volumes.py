@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raygpu import volumes
+from raygpu.data import generate, read_arrow
 from raygpu.errors import FormatError, InvalidOption, StorageError
 from raygpu.storage import naming
 from raygpu.storage.revisions import Documents
@@ -108,3 +109,24 @@ def test_a_half_written_revision_is_ignored_and_a_damaged_only_one_is_not(root):
     (folder / "state.4.json").write_bytes(b"?")
     with pytest.raises(FormatError, match=r"state\.4\.json is damaged"):
         documents.read("state")
+
+
+def test_a_table_is_never_copied_into_another(home, tmp_path):
+    generate(tmp_path / "t", rows=3)
+    volumes.copy(tmp_path / "t", "/Volumes/a/b/c")
+    generate(tmp_path / "t", rows=2, overwrite=True)
+    generate("a.b.t", rows=1)
+    for destination in ("a.b.c", "a.b.t"):
+        with pytest.raises(StorageError, match="holds another table"):
+            volumes.copy(tmp_path / "t", destination, overwrite=True)
+
+
+def test_a_link_out_of_a_volume_is_not_followed_from_above_and_can_be_removed(home, tmp_path):
+    (tmp_path / "outside.csv").write_text("n\n1\n")
+    volumes.copy(tmp_path / "outside.csv", "a.b.c")
+    (home / "volumes/a/b/c/link.csv").symlink_to(tmp_path / "outside.csv")
+    for reach in (read_arrow, lambda place: volumes.copy(place, tmp_path / "out")):
+        with pytest.raises(InvalidOption, match="leads out of its volume"):
+            reach("/Volumes/a/b/c")
+    volumes.remove("/Volumes/a/b/c/link.csv")
+    assert (list(listed("a.b.c")), (tmp_path / "outside.csv").exists()) == (["outside.csv"], True)

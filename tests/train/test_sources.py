@@ -2,7 +2,6 @@
 
 import pyarrow as pa
 import pytest
-from deltalake import DeltaTable
 
 from raygpu.data import generate, read, read_arrow, write
 from raygpu.errors import DataError, StorageError
@@ -55,9 +54,8 @@ def test_a_warehouse_is_read_and_its_absence_is_told(monkeypatch):
 
 
 def test_a_node_that_cannot_read_the_data_is_named_before_training(tmp_path, monkeypatch):
-    write(ROWS, tmp_path / "t.delta")
-    (file,) = DeltaTable(tmp_path / "t.delta").file_uris()
+    write(ROWS, tmp_path / "t.parquet")
     # /proc/self is another folder in each process, as a local disk is on each node.
-    monkeypatch.chdir(tmp_path / "t.delta")
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(StorageError, match=r"On node 127.* No such file.* Every node needs"):
-        fit(f"/proc/self/cwd/{file.rpartition('/')[2]}", workers=2)
+        fit("/proc/self/cwd/t.parquet", workers=2)

@@ -1,17 +1,19 @@
 """Writing a table so that a failed write leaves the old one whole."""
 
+import contextlib
 import functools
 import re
 from typing import get_args
 
-from raygpu.data.finding import is_delta, is_hidden
+from raygpu.data.finding import is_delta, is_hidden, refuse_inside_delta
+from raygpu.data.parquet import read_footers
 from raygpu.data.reading import opened
 from raygpu.data.replacement import pending_files
 from raygpu.data.sources import Source
 from raygpu.data.text import TextOptions
 from raygpu.data.writing import csv, parquet
 from raygpu.data.writing.rows import Format, Rows, Written
-from raygpu.errors import InvalidOption, StorageError
+from raygpu.errors import DataError, InvalidOption, StorageError
 from raygpu.storage import naming
 from raygpu.storage.location import Location
 
@@ -74,6 +76,9 @@ def _check_destination(
     if (parts := naming.volume_parts(str(destination))) is not None and len(parts) < 3:
         raise InvalidOption(f"{destination} is above the volumes. Name a place in one of them.")
     location = naming.locate(destination)
+    if re.search(r"@v\d+$", location.name):
+        raise InvalidOption(f"{destination} names a version. Write to the table, which adds one.")
+    refuse_inside_delta(location.parent)
     format = format or _implied_format(destination, location)
     if (found := _occupant(location)) is None:
         return location, format
@@ -114,5 +119,11 @@ def _occupant(location: Location) -> str | None:
         # In any other folder, even a hidden file would go with the folder.
         if not (is_data or is_hidden(folders[0] if folders and "=" not in folders[0] else file)):
             return f"a folder that holds {name}"
-    has_data = not all(map(is_hidden, names)) or pending_files(location)
-    return "a Parquet table" if has_data else None
+    if pending_files(location):
+        return "a Parquet table"
+    if not (data := [location / name for name in names if not is_hidden(name)]):
+        return next((f"a folder that holds {name}" for name in names if "=" in name), None)
+    with contextlib.suppress(DataError):  # a damaged table can be replaced
+        if len({frozenset(footer.schema.names) for footer in read_footers(data)}) > 1:
+            return "a folder of several tables"
+    return "a Parquet table"

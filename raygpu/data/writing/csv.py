@@ -1,5 +1,6 @@
 """Writing CSV and TSV, plain or compressed."""
 
+import functools
 from collections import Counter
 from pathlib import PurePath
 
@@ -26,6 +27,7 @@ def write_csv(rows: Rows, target: Location, escape_formulas: bool) -> None:
     suffixes = PurePath(target.name.lower()).suffixes or [""]
     compression, separator = _COMPRESSIONS.get(suffixes[-1]), "\t" if ".tsv" in suffixes else ","
     escaped: Counter[str] = Counter()
+    blank = 0
 
     def as_text(values: pa.Array, name: str) -> pa.Array:
         if not (escape_formulas and values.type == pa.string()):
@@ -41,18 +43,30 @@ def write_csv(rows: Rows, target: Location, escape_formulas: bool) -> None:
         ):
             columns = [as_text(block[name], repr(name)) for name in block.column_names]
             sink = pa.BufferOutputStream()
+            blank += _blank_rows(block)
             options = pyarrow.csv.WriteOptions(include_header=not number, delimiter=separator)
             pyarrow.csv.write_csv(pa.table(columns, names=header), sink, options)
             # Each of the three formats allows one compressed stream after another.
             file.write(
                 _compressed(sink.getvalue(), compression) if compression else sink.getvalue()
             )
+    if blank:
+        Messenger().say(
+            f"Warning: {target} has {counted(blank, 'row')} with no value at all, which will be "
+            "skipped when it is read. Parquet keeps such rows."
+        )
     if escaped.total():
         Messenger().say(
             f"Warning: in {target}, ' was put before {counted(escaped.total(), 'value')} of "
             f"{', '.join(+escaped)} that a spreadsheet would run as a formula. "
             "escape_formulas=False writes them as they are."
         )
+
+
+def _blank_rows(block: pa.Table) -> int:
+    if not all(column.null_count for column in block.columns):
+        return 0
+    return int(pc.sum(functools.reduce(pc.and_, map(pc.is_null, block.columns))).as_py())
 
 
 def _compressed(data: pa.Buffer, compression: str) -> pa.Buffer:
