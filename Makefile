@@ -25,7 +25,7 @@ test: install
 test-slow: install
 	$(BIN)/python -m pytest -m slow
 
-# Needs SeaweedFS's `weed` and Java 17 on the PATH, and skips what it lacks.
+# Needs root, sshd, Slurm, SeaweedFS's `weed` and Java 17, and skips what it lacks.
 test-backends: install
 	$(BIN)/python -m pytest -m backend
 

@@ -13,6 +13,8 @@ from typing import Any, Self
 
 import psutil
 
+SOURCE = Path(__file__).parent.parent  # the folder that holds this package
+
 _QUICKEST_POLL_SECONDS = 0.02
 _SLOWEST_POLL_SECONDS = 0.1
 
@@ -43,10 +45,9 @@ def start_module(
 ) -> "subprocess.Popen[bytes]":
     """Run one of raygpu's modules in a session of its own, out of reach of the terminal."""
     env = dict(os.environ if env is None else env)
-    source = Path(__file__).parent.parent
     search_path = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    if source.name not in ("site-packages", "dist-packages") and str(source) not in search_path:
-        env["PYTHONPATH"] = os.pathsep.join([*search_path, str(source)])
+    if SOURCE.name not in ("site-packages", "dist-packages") and str(SOURCE) not in search_path:
+        env["PYTHONPATH"] = os.pathsep.join([*search_path, str(SOURCE)])
     # -P: a file in the user's folder named like one of our imports must not replace it.
     command = [sys.executable, "-P", "-m", module, *args]
     return subprocess.Popen(command, env=env, start_new_session=True, **popen)

@@ -10,7 +10,7 @@ from ray._private.node import Node
 from ray._private.runtime_env.context import RuntimeEnvContext
 
 from raygpu.ray_internals import scheduler
-from raygpu.ray_internals.node import LoopbackNode
+from raygpu.ray_internals.node import ChildNode
 from raygpu.ray_internals.setup_worker import plain_variables
 from tests.support.commands import ROOT, eventually
 
@@ -28,7 +28,7 @@ def test_private_ray_modules_are_imported_in_one_place():
 def test_the_overridden_methods_are_still_the_ones_that_ray_calls():
     assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
     assert "self.get_resource_and_label_spec()" in inspect.getsource(Node.start_raylet)
-    overridden = {name for name in vars(LoopbackNode) if name[0] != "_"} - {
+    overridden = {name for name in vars(ChildNode) if name[0] != "_"} - {
         "start_dashboard",
         "vital_pids",
     }

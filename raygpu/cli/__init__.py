@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from raygpu.cli import data, runs, script, training, volumes
+from raygpu.cli import clusters, data, runs, script, training, volumes
 from raygpu.errors import RayGPUError
 
 app = typer.Typer(
@@ -24,6 +24,9 @@ app.command(context_settings={"ignore_unknown_options": True})(script.run)
 app.command()(runs.runs)
 app.command()(runs.logs)
 app.command()(runs.cancel)
+app.command()(clusters.up)
+app.command()(clusters.down)
+app.command()(clusters.clusters)
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """The launch flags, and what --detach and --dry-run print."""
 
+import shlex
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -24,7 +26,7 @@ class ClusterFlags:
         flags = {**vars(self), "simulate": self.simulate or None}
         return {name: value for name, value in flags.items() if value is not None}
 
-    def options(self, least_simulated: int = 1) -> Options:
+    def options(self, least_simulated: int = 1, *, may_ask: bool = True) -> Options:
         """With no --gpus, all the GPUs there are of the type, or none."""
         from raygpu.clusters.target import Target
 
@@ -34,6 +36,8 @@ class ClusterFlags:
         target = Target.resolve(options.cluster_name())
         if target.would_simulate(options.resources()):
             return options.updated({"gpus": least_simulated})
+        if target.provider.is_remote and not may_ask:
+            return options
         # A type that isn't there must be refused, and not quietly become the CPUs.
         return options.updated(
             {"gpus": target.available_gpus(self.gpu_type) or int(bool(self.gpu_type))}
@@ -56,4 +60,7 @@ def report_dry_run(as_json: bool, description: Mapping[str, Any]) -> None:
             f"  a node with {describe_nodes([node])}{' (simulated)' * node.simulated}, "
             f"{counted(int(node.cpus), 'CPU')} and {format_bytes(node.memory)} of memory"
         )
+    for name, text in description["files"].items():
+        lines += [f"  {name}:", textwrap.indent(text.rstrip(), "    ")]
+    lines += [f"  $ {shlex.join(command)}" for command in description["commands"]]
     report(as_json, description, "\n".join(lines))

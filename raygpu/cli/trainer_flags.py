@@ -54,7 +54,7 @@ class TrainerFlags(ReadingFlags):
     memory: Annotated[float | None, _flag("GB", "Memory per GPU, or per CPU node.")] = None
     checkpoint_every: Annotated[float, _flag("SECONDS", "Time between checkpoints (30).")] = 30
 
-    def trainer(self) -> "XGBoost":
+    def trainer(self, *, is_checked: bool = True) -> "XGBoost":
         """Checked as far as that is quick, since a cluster costs time and money."""
         from raygpu.data.sources import column_names
         from raygpu.train import XGBoost
@@ -80,6 +80,8 @@ class TrainerFlags(ReadingFlags):
             memory=None if self.memory is None else int(self.memory * 1e9),
             checkpoint_every=self.checkpoint_every,
         )
+        if not is_checked:
+            return trainer
         if names := column_names(self.data, self.text(), self.warehouse):
             trainer.data.roles(names, self.data)
         if self.validation:

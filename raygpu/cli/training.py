@@ -27,7 +27,7 @@ def train(
     """Train one XGBoost model on a table."""
     from raygpu.cli.training_launch import TrainingLaunch
 
-    _carry_out(TrainingLaunch(model.trainer(), campaign, where), detach, dry_run, as_json)
+    _carry_out(TrainingLaunch(model, campaign, where, dry_run), detach, dry_run, as_json)
 
 
 @with_groups
@@ -44,7 +44,7 @@ def sweep(
     """Search for the best XGBoost model on a table. A --param or --rounds is held fixed."""
     from raygpu.cli.training_launch import TrainingLaunch
 
-    launch = TrainingLaunch(model.trainer(), campaign, where, search, prune=not no_prune)
+    launch = TrainingLaunch(model, campaign, where, dry_run, search, prune=not no_prune)
     _carry_out(launch, detach, dry_run, as_json)
 
 
@@ -65,7 +65,7 @@ def plan(
     with tempfile.TemporaryDirectory() as scratch:
         found = make_plan(
             trainer,
-            Target.resolve(options.cluster_name()).plan(options.resources()).nodes,
+            Target.resolve(options.cluster_name()).survey(options.resources()),
             Path(scratch),
             trials=campaign.trials or DEFAULT_TRIALS,
             concurrent=campaign.concurrent,

@@ -1,14 +1,22 @@
 """A launch that does nothing but one fit or sweep."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from raygpu.cli.launching import ClusterFlags
-from raygpu.cli.trainer_flags import CampaignFlags, SearchFlags
+from raygpu.cli.trainer_flags import CampaignFlags, SearchFlags, TrainerFlags
+from raygpu.clusters.target import Target
+from raygpu.console import Messenger
+from raygpu.data.prepare import DataSpec
+from raygpu.data.sources import is_table_name
+from raygpu.launch.options import Options
 from raygpu.launch.records import RunFolder
 from raygpu.launch.run import Run
 from raygpu.launch.submission import Identity, Submission
+from raygpu.shipping import selection
+from raygpu.storage.naming import locate, volume_parts
 from raygpu.tracking.store import Store
 from raygpu.train import XGBoost
 from raygpu.train.ledger import Ledger, try_storage
@@ -22,12 +30,19 @@ _TRAINING_TAG = "training"
 class TrainingLaunch:
     def __init__(
         self,
-        trainer: XGBoost,
+        model: TrainerFlags,
         flags: CampaignFlags,
         where: ClusterFlags,
+        is_dry_run: bool,
         search: SearchFlags | None = None,
         prune: bool = True,
     ) -> None:
+        provider = Target.resolve(Options().updated(where.given()).cluster_name()).provider
+        # Data that is not on this machine may well be on the cluster.
+        trainer = model.trainer(is_checked=not provider.is_remote or Path(model.data).exists())
+        self._files: dict[str, Path] = {}
+        if provider.is_remote:
+            trainer.data, self._files = _with_small_tables(trainer.data, provider.max_upload_mb)
         self.register = flags.register
         self._is_sweep = search is not None
         self._trainer = trainer
@@ -37,24 +52,28 @@ class TrainingLaunch:
             checked_space(trainer, self._space)
         if flags.register:
             Store.current().check_model_name(flags.register)
-        if trainer.storage:
+        resume, ledger = flags.resume and _training_id(flags.resume), None
+        if trainer.storage and not provider.is_remote:
             try_storage(trainer.storage)
-        ledger = Ledger.find(_training_id(flags.resume), trainer.storage) if flags.resume else None
+        if resume and not provider.is_remote:
+            ledger = Ledger.find(resume, trainer.storage)
         self._campaign = Campaign(
             trials=search.trials if search else 1,
             concurrent=search.concurrent if search else None,
             time_budget=flags.time_budget,
             register=flags.register,
-            resume=ledger.id if ledger else None,
+            resume=resume,
             is_whole_launch=True,
         )
         workers = trainer.workers or (ledger.header().workers if ledger else 1)
-        self._options = where.options(workers * (self._campaign.concurrent or 1))
+        self._options = where.options(
+            workers * (self._campaign.concurrent or 1), may_ask=not is_dry_run
+        )
         self._identity = Identity(
             name=f"{'sweep' if search else 'train'} {Path(trainer.data.data).name}",
-            mlflow_run_id=_mlflow_run_id(ledger) if ledger else None,
+            mlflow_run_id=resume and _mlflow_run_id(resume, ledger),
             needs_mlflow_run=False,  # the training asks the tracker for it
-            tags={_TRAINING_TAG: ledger.id} if ledger else {},
+            tags={_TRAINING_TAG: resume} if resume else {},
         )
         self.run_id = self._identity.id
 
@@ -76,7 +95,9 @@ class TrainingLaunch:
     def _submission(self, aloud: bool) -> Submission:
         search = {"space": self._space, "prune": self._prune} if self._is_sweep else None
         arguments = (self._trainer, search, self._campaign, aloud)
-        return Submission(_on_cluster, arguments, {}, "once", self._options, self._identity)
+        return Submission(
+            _on_cluster, arguments, {}, "once", self._options, self._identity, self._files
+        )
 
 
 def _on_cluster(
@@ -92,7 +113,32 @@ def _training_id(given: str) -> str:
     return folder.read().tags.get(_TRAINING_TAG, given) if folder.exists() else given
 
 
-def _mlflow_run_id(ledger: Ledger) -> str | None:
-    first_run = RunFolder(ledger.id)
-    recorded = Run(ledger.id).record().mlflow_run_id if first_run.exists() else None
-    return ledger.header().mlflow_run_id or recorded
+def _mlflow_run_id(training_id: str, ledger: Ledger | None) -> str | None:
+    first_run = RunFolder(training_id)
+    recorded = Run(training_id).record().mlflow_run_id if first_run.exists() else None
+    return (ledger.header().mlflow_run_id if ledger else None) or recorded
+
+
+def _with_small_tables(spec: DataSpec, megabytes: int) -> tuple[DataSpec, dict[str, Path]]:
+    """A table on this machine travels if it is within the limit. Any other must be there."""
+    files: dict[str, Path] = {}
+    for role in ("data", "validation"):
+        if (source := getattr(spec, role)) and (path := _on_this_disk(source)):
+            name = f"{role}/{path.name}"
+            inside = [path] if path.is_file() else filter(Path.is_file, path.rglob("*"))
+            own = {str(name / file.relative_to(path)): file for file in inside}
+            if selection.size_of(files | own) <= megabytes * 1e6:
+                files, spec = files | own, replace(spec, **{role: name})  # type: ignore[arg-type]
+            else:
+                is_relative = not (is_table_name(source) or volume_parts(source))
+                spec = replace(spec, **{role: str(path) if is_relative else source})  # type: ignore[arg-type]
+                Messenger().say(
+                    f"{source} is over max_upload_mb ({megabytes}), so it is not sent. "
+                    "The cluster must have it at the same place."
+                )
+    return spec, files
+
+
+def _on_this_disk(source: str) -> Path | None:
+    path = locate(source).local_path()
+    return path.resolve() if path and path.exists() else None

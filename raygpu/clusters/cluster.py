@@ -3,60 +3,143 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from raygpu import settings
+from raygpu.errors import ClusterError
 from raygpu.hardware.nodes import Node
 from raygpu.hardware.resources import Resources
 from raygpu.processes import ProcessId
 from raygpu.providers import load_provider
-from raygpu.providers.base import Endpoint, Provider
+from raygpu.providers.base import Endpoint, Lifetime, LinkBroken, Provider, Say
 from raygpu.storage import files
+from raygpu.wire.messages import ALL_JOINED
 
 FORMAT = 1
+
+# own: for one run, or one block of code. warm: left by keep_warm. up: from `raygpu up`.
+Kind = Literal["own", "warm", "up"]
 
 
 @dataclass(frozen=True)
 class Cluster:
-    folder: Path
+    name: str
     config: dict[str, Any]
-    nodes: list[Node]
+    identity: dict[str, Any]
+    kind: Kind
+    home: Path
+    nodes: list[Node] = field(default_factory=list)  # none until it has started
+    created: float = field(default_factory=time.time)
 
     @classmethod
     def find(cls, name: str) -> Self | None:
         if not files.is_plain_name(name):
             return None
         try:
-            record = files.read_document(_folder(name) / "cluster.json", FORMAT)
+            record = files.read_document(_folders() / name / "cluster.json", FORMAT)
         except FileNotFoundError:
             return None
-        return cls(_folder(name), record["config"], [Node(**node) for node in record["nodes"]])
+        nodes = [Node(**node) for node in record.pop("nodes")]
+        return cls(name, home=settings.home(), nodes=nodes, **record)
+
+    @classmethod
+    def all(cls) -> list[Self]:
+        found = (cls.find(path.name) for path in sorted(_folders().glob("*")))
+        return [cluster for cluster in found if cluster]
+
+    @classmethod
+    def start(
+        cls,
+        name: str,
+        provider: Provider,
+        resources: Resources,
+        kind: Kind,
+        idle: float,
+        say: Say,
+        run_id: str | None = None,
+    ) -> Self:
+        """One that is not for a single run stops itself after `idle` seconds without any."""
+        owner = ProcessId.of(os.getpid()) if kind == "own" and not provider.is_remote else None
+        lifetime = Lifetime(owner, idle, kind != "warm", provider.lost_after)
+        config = provider.recorded()
+        cluster = cls(name, config, provider.identity(), kind, settings.home())
+        files.private_folder(cluster.folder)
+        try:
+            if run_id:
+                cluster.join(run_id)
+            cluster._write()
+            cluster = replace(cluster, nodes=provider.up(cluster.folder, resources, lifetime, say))
+            cluster._write()
+            if kind == "up":
+                cluster._begin_idling()
+        except BaseException:
+            cluster.down_or_warn(say)
+            raise
+        return cluster
 
     @classmethod
     @contextlib.contextmanager
     def started(cls, name: str, provider: Provider, resources: Resources) -> Iterator[Self]:
         """A new cluster that lasts until the block ends, or this process does."""
-        config, nodes = provider.model_dump(mode="json"), provider.plan(resources).nodes
-        cluster = cls(files.private_folder(_folder(name)), config, nodes)
+        cluster = cls.start(name, provider, resources, "own", 0, print)
         try:
-            record = {"config": config, "nodes": list(map(asdict, nodes))}
-            files.write_document(cluster.folder / "cluster.json", FORMAT, record)
-            provider.up(cluster.folder, resources, ProcessId.of(os.getpid()))
             yield cluster
         finally:
             cluster.down()
 
+    @property
+    def folder(self) -> Path:
+        return self.home / "clusters" / self.name
+
+    @property
+    def provider(self) -> Provider:
+        return load_provider(self.config)
+
     def connect(self) -> AbstractContextManager[Endpoint]:
-        return load_provider(self.config).connect(self.folder)
+        return self.provider.connect(self.folder)
+
+    def is_running(self) -> bool:
+        return self.provider.is_running(self.folder)
 
     def down(self) -> None:
-        load_provider(self.config).down(self.folder)
+        self.provider.down(self.folder)
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def down_or_warn(self, say: Say) -> None:
+        try:
+            self.down()
+        except ClusterError as error:
+            say(
+                f"Warning: cluster {self.name} could not be stopped, and may still be running: "
+                f"{error}\n`raygpu down {self.name}` tries again."
+            )
 
-def _folder(name: str) -> Path:
-    return settings.home() / "clusters" / name
+    def join(self, run_id: str) -> None:
+        """Until the run leaves, the cluster is not stopped to make room for another."""
+        with contextlib.suppress(FileNotFoundError):  # it has just stopped, as the run will find
+            (self.folder / f"{run_id}.run").touch()
+
+    def leave(self, run_id: str) -> None:
+        (self.folder / f"{run_id}.run").unlink(missing_ok=True)
+
+    def run_ids(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob("*.run"))
+
+    def _begin_idling(self) -> None:
+        with self.connect() as endpoint, contextlib.suppress(LinkBroken):
+            assert endpoint.door is not None
+            with contextlib.closing(endpoint.door.open(ALL_JOINED, 0, False, lambda: None)) as link:
+                link.receive()
+
+    def _write(self) -> None:
+        record = {k: v for k, v in asdict(self).items() if k not in ("name", "home")}
+        files.write_document(self.folder / "cluster.json", FORMAT, record)
+
+
+def _folders() -> Path:
+    return settings.home() / "clusters"

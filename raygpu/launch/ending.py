@@ -5,14 +5,20 @@ import time
 from dataclasses import replace
 
 from raygpu.clusters.cluster import Cluster
+from raygpu.clusters.target import release
 from raygpu.errors import RunLost
-from raygpu.launch.records import RunFolder
+from raygpu.launch.order import Order, Trail
+from raygpu.launch.records import Record, RunFolder
 from raygpu.launch.run_tracking import CLOSE_SECONDS, RunTracking
+from raygpu.processes import ProcessId
 from raygpu.storage import files, locks
 from raygpu.tracking.store import Store
 from raygpu.tracking.tracker import Tracker
 from raygpu.wire import events
 from raygpu.wire.outcome import Outcome
+
+_MOST_TAKEOVERS = 3
+_LOCK_SECONDS = 5
 
 
 def keep_outcome(folder: RunFolder, fallback: Outcome) -> Outcome:
@@ -25,16 +31,16 @@ def keep_outcome(folder: RunFolder, fallback: Outcome) -> Outcome:
 
 
 def recover(folder: RunFolder) -> None:
-    """Stop what a dead supervisor left running, and end its run."""
+    """Give a dead supervisor's run to a new one, or else stop what it left and end the run."""
     lock = locks.acquire(folder.path / "recovery", timeout=2 * CLOSE_SECONDS)
     if lock is None:
         return
     with lock:
         record = folder.read()
-        if record.has_ended:
+        if record.has_ended or locks.is_held(folder.lock) or _hand_on(folder, record):
             return
-        if cluster := Cluster.find(folder.id):
-            cluster.down()
+        for cluster in Cluster.all():
+            release(cluster, folder.id, lambda text: folder.append(events.note(text)))
         last_words = files.last_lines(folder.supervisor_log) or folder.log_text()[-2000:]
         error = RunLost(f"The run's supervisor process died. The last output was:\n{last_words}")
         outcome = keep_outcome(folder, Outcome.raised(error, "lost"))
@@ -45,6 +51,20 @@ def recover(folder: RunFolder) -> None:
                 RunTracking(tracker, store, folder).close(outcome.status)
         failure = outcome.failure and outcome.failure.type
         folder.update(status=outcome.status, ended=time.time(), error=failure)
+
+
+def _hand_on(folder: RunFolder, record: Record) -> bool:
+    """A run that an agent has goes on without its supervisor, and another can take it over."""
+    trail = Trail.of(folder)
+    if trail is None or trail.takeovers >= _MOST_TAKEOVERS or folder.outcome.exists():
+        return False
+    (trail := replace(trail, takeovers=trail.takeovers + 1)).write(folder)
+    store = _store_at(record.tracking_uri) if record.tracking_uri else None
+    caller = ProcessId(**trail.caller) if trail.caller else None
+    if lock := locks.acquire(folder.lock, _LOCK_SECONDS):
+        with lock:
+            Order(trail, store, record.mlflow_run_id, caller).hand_over(folder, lock)
+    return True
 
 
 def _store_at(public_uri: str) -> Store:

@@ -1,8 +1,9 @@
 """The keywords of the decorators."""
 
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypedDict
@@ -24,7 +25,10 @@ class Keywords(TypedDict, total=False):
     labels: Mapping[str, str] | None
     env: Mapping[str, str] | None
     working_dir: str | os.PathLike[str] | None
+    pip: Sequence[str] | str | os.PathLike[str] | None
     timeout: float | None
+    retries: int
+    keep_warm: float | None
     track: bool
 
 
@@ -45,7 +49,10 @@ class Options:
     labels: Mapping[str, str] | None = None
     env: Mapping[str, str] | None = field(default=None, repr=False)
     working_dir: str | os.PathLike[str] | None = None
+    pip: Sequence[str] | str | os.PathLike[str] | None = field(default=None, repr=False)
     timeout: float | None = None
+    retries: int = 0
+    keep_warm: float | None = None
     track: bool = True
 
     def __post_init__(self) -> None:
@@ -60,6 +67,15 @@ class Options:
                 self._refuse(name, "a string or a path")
         if self.timeout is not None and not (_is_a(self.timeout, int, float) and self.timeout > 0):
             self._refuse("timeout", "a number of seconds above 0, or None")
+        if self.keep_warm is not None and not (
+            _is_a(self.keep_warm, int, float) and 0 <= self.keep_warm < math.inf
+        ):
+            self._refuse("keep_warm", "a number of seconds, or None")
+        if not _is_a(self.retries, int) or self.retries < 0:
+            self._refuse("retries", "a whole number, 0 or more")
+        is_list = isinstance(self.pip, list | tuple) and all(isinstance(p, str) for p in self.pip)
+        if not (is_list or isinstance(self.pip, str | os.PathLike | None)):
+            raise InvalidOption('pip must be a list such as ["torch==2.13.0"], or a file\'s path.')
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         names = [option.name for option in fields(self)]

@@ -43,6 +43,7 @@ class RunFolder:
         self.outcome = self.path / "outcome"
         self.lock = self.path / "lock"  # held for as long as the supervisor lives
         self.cancel_request = self.path / "cancel"
+        self.trail = self.path / "trail.json"
         self.scratch = self.path / "scratch"
         self.supervisor_log = self.path / "supervisor.log"
         self._record = self.path / "run.json"

@@ -7,13 +7,15 @@ from concurrent.futures import Future
 from raygpu.launch.records import RunFolder
 from raygpu.processes import wait_until
 from raygpu.tracking.store import Store
-from raygpu.tracking.tracker import START_SECONDS, Tracker, TrackingFailed
+from raygpu.tracking.tracker import START_SECONDS, Recorder, Tracker, TrackingFailed
 from raygpu.wire import events
+from raygpu.wire.messages import Message
 
 CLOSE_SECONDS = 60
 # With its caller dead or its user waiting, nothing of a run may be left for long.
 _HURRIED_SECONDS = 10
 _PATIENCE_SECONDS = 15
+_SERVER = "raygpu.tracking.rest:RestServer"
 
 
 class RunTracking:
@@ -23,6 +25,7 @@ class RunTracking:
         self._folder = folder
         name = "raygpu.tracking.launch_recorder:LaunchRecorder"
         self._recorder = tracker.host(name, store, folder.id)
+        self._server: Recorder | None = None
         self._opening: Future[tuple[str, str]] | None = None
         self._run_variables: dict[str, str] = {}
 
@@ -54,9 +57,29 @@ class RunTracking:
         if not wait_until(self.has_answered, START_SECONDS):
             self._warn("the function can't log to its run", f"no answer in {START_SECONDS} s")
 
-    def variables(self) -> dict[str, str]:
+    def variables(self, *, is_remote: bool) -> dict[str, str]:
         """What points the function's MLflow at the store, and at the run if that is open."""
+        if is_remote:
+            return self._store.remote_variables() | self._run_variables
         return self._store.variables() | self._tracker.variables() | self._run_variables
+
+    @property
+    def is_relayed(self) -> bool:
+        return self._store.is_out_of_reach
+
+    def answer(self, request: Message) -> Message:
+        """The store's reply to a request from a node."""
+        self._server = self._server or self._tracker.host(_SERVER, self._store)
+        asked = [request.fields[name] for name in ("method", "path", "type")]
+        try:
+            status, kind, body = self._server.ask(
+                "answer", *asked, *request.parts, timeout=START_SECONDS
+            )
+        except TrackingFailed as error:
+            status, kind, body = 400, "text/plain", f"The caller's MLflow failed: {error}".encode()
+        return Message(
+            "reply", {"id": request.fields["id"], "status": status, "type": kind}, [body]
+        )
 
     def log_usage(self, readings: Mapping[str, float]) -> None:
         self._recorder.send("log_usage", readings)

@@ -1,29 +1,27 @@
 """The caller's half of a launch: check all that can be checked, then hand over to a supervisor."""
 
-import contextlib
 import os
-import pickle
-import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raygpu import processes
 from raygpu.clusters.target import Target
 from raygpu.launch import script_flags
 from raygpu.launch.options import Options
-from raygpu.launch.order import Order
+from raygpu.launch.order import Launch, Order
 from raygpu.launch.records import Record, RunFolder
 from raygpu.launch.run import Run
 from raygpu.processes import ProcessId
 from raygpu.providers.base import Plan
+from raygpu.shipping.archive import Archive
+from raygpu.shipping.requirements import read_requirements
 from raygpu.storage import files, locks
 from raygpu.tracking.store import Store
 from raygpu.wire import pickling
 from raygpu.wire.call import Call, Mode
+from raygpu.wire.redaction import without_credentials
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,13 @@ class Submission:
         mode: Mode,
         options: Options,
         identity: Identity | None = None,
+        only_files: Mapping[str, Path] | None = None,
     ) -> None:
-        options = options.updated(script_flags.current.overrides)
+        """`only_files` travel to another machine in place of the working folder."""
+        options = self._options = options.updated(script_flags.current.overrides)
+        self._only_files = only_files
+        self._target = Target.resolve(options.cluster_name(), options.remote)
+        requirements = read_requirements(options.pip)
         self._identity = identity or Identity(getattr(function, "__name__", "function"))
         self._call = Call(
             name=self._identity.name,
@@ -59,9 +62,9 @@ class Submission:
             working_dir=str(options.folder()),
             import_paths=_import_paths(options),
             env=dict(options.env or {}),
+            pip=requirements and [*self._target.provider.pip_options, *requirements],
             payload=pickling.dump_call(function, args, kwargs),
         )
-        self._target = Target.resolve(options.cluster_name())
         self._plan = Plan([]) if mode == "script" else self._target.plan(self._call.resources)
         self._store = Store.current(options.env) if options.track else None
 
@@ -87,35 +90,27 @@ class Submission:
         if script_flags.current.dry_run:
             raise script_flags.DryRun(self.describe())
         identity, folder = self._identity, RunFolder(self._identity.id)
-        order = Order(
-            self._call,
-            self._target,
-            self._store,
-            identity.mlflow_run_id,
-            identity.needs_mlflow_run,
-            caller,
-        )
+        options, needs_run = self._options, identity.needs_mlflow_run
+        call, code = self._with_files()
+        launch = Launch(call, self._target, code, options.keep_warm, options.retries, needs_run)
         files.private_folder(folder.path)
         lock = locks.acquire(folder.lock)
         assert lock is not None
-        # The supervisor inherits the lock, so the run is never without a living holder.
-        with lock, folder.supervisor_log.open("wb") as log:
-            record = Record(identity.id, identity.name, self._request(), dict(identity.tags))
-            folder.write(record)
-            supervisor = processes.start_module(
-                "raygpu.launch.supervisor",
-                identity.id,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[lock.fileno()],
-            )
-        threading.Thread(target=supervisor.wait, daemon=True).start()  # leaves no zombie
-        assert supervisor.stdin is not None
-        with contextlib.suppress(BrokenPipeError), supervisor.stdin:
-            pickle.dump(order, supervisor.stdin)
+        with lock:
+            folder.write(Record(identity.id, identity.name, self._request(), dict(identity.tags)))
+            Order(launch, self._store, identity.mlflow_run_id, caller).hand_over(folder, lock)
         script_flags.current.launched(identity.id)
         return Run(identity.id)
+
+    def _with_files(self) -> tuple[Call, Archive | None]:
+        provider = self._target.provider
+        if not provider.is_remote:
+            return self._call, None
+        from raygpu.launch import luggage
+
+        if self._only_files is not None:
+            return luggage.pack_only(self._call, self._only_files)
+        return luggage.pack_project(self._call, provider.max_upload_mb)
 
     def _request(self) -> dict[str, Any]:
         """The call as it is recorded: the names in `env`, and never their values."""
@@ -123,10 +118,13 @@ class Submission:
         return {
             "mode": call.mode,
             **asdict(call.resources),
-            "simulate": any(node.simulated for node in self._plan.nodes),
+            "simulate": call.mode != "script" and self._target.is_simulated(call.resources),
             "cluster": self._target.name,
             "timeout": call.timeout,
             "working_dir": call.working_dir,
+            "retries": self._options.retries or None,
+            "keep_warm": self._options.keep_warm,
+            "pip": list(map(without_credentials, call.pip)),
             "env": sorted(call.env),
         }
 

@@ -8,7 +8,12 @@ from raygpu.errors import InvalidOption, suggest
 from raygpu.providers.base import Provider
 
 # Loaded by name, so that a launch pays only for the provider it uses.
-_PROVIDERS = {"local": "raygpu.providers.local.provider:LocalProvider"}
+_PROVIDERS = {
+    "local": "raygpu.providers.local.provider:LocalProvider",
+    "attach": "raygpu.providers.attach.provider:AttachProvider",
+    "ssh": "raygpu.providers.ssh.provider:SSHProvider",
+    "slurm": "raygpu.providers.slurm.provider:SlurmProvider",
+}
 
 
 def load_provider(config: Mapping[str, Any], source: str = "the cluster config") -> Provider:

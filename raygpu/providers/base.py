@@ -5,19 +5,24 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raygpu.errors import InvalidOption, suggest
 from raygpu.hardware.nodes import Node
 from raygpu.hardware.resources import Resources
 from raygpu.processes import ProcessId
+from raygpu.wire.call import current_versions
+from raygpu.wire.messages import Message
+from raygpu.wire.redaction import without_credentials
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What `up` would make."""
+    """What `up` would make. It has no nodes if they can't be known without asking the cluster."""
 
     nodes: list[Node]
     files: dict[str, str] = field(default_factory=dict)
@@ -25,11 +30,63 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Endpoint:
-    """How a process on this machine reaches a running cluster."""
+class Lifetime:
+    """When a cluster stops by itself."""
 
-    env: Mapping[str, str | None]  # None unsets a variable
+    owner: ProcessId | None = None  # on this machine: when that process dies
+    idle_seconds: float = 0  # with no owner: this long after its last run
+    is_fixed: bool = False  # or else each call's keep_warm replaces `idle_seconds`
+    lost_after: float = 60
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{**fields, "owner": fields["owner"] and ProcessId(**fields["owner"])})
+
+
+class LinkBroken(Exception):
+    """The way to the agent is cut, and may come back."""
+
+
+class Link(ABC):
+    """Carries one run's messages. One thread sends, and another receives."""
+
+    @abstractmethod
+    def send(self, message: Message) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Message: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """At once, and from any thread."""
+
+    def finish(self) -> None:
+        """Close it once what was sent has arrived."""
+        self.close()
+
+
+@dataclass(frozen=True)
+class Door:
+    """The way to a cluster's agent. It can be stored, and still opens when the cluster is gone."""
+
+    provider: "Provider"
+    way: dict[str, Any]
+
+    def open(self, key: str, number: int, is_new: bool, on_data: Callable[[], None]) -> Link:
+        """A link to the run `key`, whose messages start at `number`."""
+        return self.provider.link(self.way, key, number, is_new, on_data)
+
+    def why_gone(self) -> str:
+        return self.provider.why_gone(self.way)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """How a process on this machine reaches a running cluster: as a Ray driver, or by its door."""
+
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None unsets a variable
     is_up: Callable[[], bool] = lambda: True  # cheap: it is asked several times a second
+    door: Door | None = None
 
     def applied_to(self, environ: Mapping[str, str]) -> dict[str, str]:
         merged = {**environ, **self.env}
@@ -43,26 +100,48 @@ class Provider(BaseModel, ABC):
     as JSON, whatever another process needs to connect to the cluster or to take it down.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    is_remote: ClassVar[bool] = True  # its nodes don't see the caller's disk
+    can_stay_warm: ClassVar[bool] = True
 
     provider: str
+    pip_options: list[str] = []
+    lost_after: float = Field(60, ge=10)
+    max_upload_mb: int = Field(200, gt=0, le=500)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
         try:
             return cls.model_validate(config)
         except ValidationError as error:
-            problem = error.errors()[0]
+            problems = error.errors()
+            problem = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
             key = ".".join(map(str, problem["loc"]))
             if problem["type"] != "extra_forbidden":
-                raise InvalidOption(f"In {source}, {key}: {problem['msg']}.") from None
+                cause = problem["msg"].removeprefix("Value error, ")
+                raise InvalidOption(f"In {source}, {key}: {cause}.") from None
+            known = cls.keys_under(problem["loc"][:-1])
             raise InvalidOption(
-                f"In {source}, {key!r} is not a key.{suggest(key, cls.model_fields)} "
-                f"The keys are: {', '.join(cls.model_fields)}."
+                f"In {source}, {key!r} is not a key.{suggest(str(problem['loc'][-1]), known)} "
+                f"The keys are: {', '.join(known)}."
             ) from None
+
+    @classmethod
+    def keys_under(cls, path: tuple[int | str, ...]) -> list[str]:
+        return list(cls.model_fields)
+
+    def recorded(self) -> dict[str, Any]:
+        """The config as it is stored and compared, without the passwords in its URLs."""
+        options = list(map(without_credentials, self.pip_options))
+        return self.model_dump(mode="json") | {"pip_options": options}
 
     def simulates(self, resources: Resources) -> bool:
         return resources.simulate
+
+    def identity(self) -> dict[str, Any]:
+        """What a warm cluster and a call must agree in, besides the config."""
+        return dict(current_versions())
 
     @abstractmethod
     def available_gpus(self, gpu_type: str | None) -> int:
@@ -70,16 +149,33 @@ class Provider(BaseModel, ABC):
 
     @abstractmethod
     def plan(self, resources: Resources) -> Plan:
-        """Change nothing. Raise NotEnoughGPUs if it is already clear that `up` can't succeed."""
+        """Contact nothing. Raise NotEnoughGPUs if it is already clear that `up` can't succeed."""
+
+    def survey(self, resources: Resources) -> list[Node]:
+        """The nodes that `up` would give now. This may ask the cluster."""
+        return self.plan(resources).nodes
 
     @abstractmethod
-    def up(self, folder: Path, resources: Resources, owner: ProcessId) -> None:
-        """Start the cluster. It stops itself when `owner` dies."""
+    def up(self, folder: Path, resources: Resources, lifetime: Lifetime, say: Say) -> list[Node]:
+        """Start the cluster, and return when all of its nodes have joined."""
 
     @abstractmethod
-    def connect(self, folder: Path) -> AbstractContextManager[Endpoint]:
-        """A way to the cluster, which owns any tunnel."""
+    def connect(self, folder: Path) -> AbstractContextManager[Endpoint]: ...
+
+    @abstractmethod
+    def is_running(self, folder: Path) -> bool:
+        """Raises ClusterError if that can't be found out."""
 
     @abstractmethod
     def down(self, folder: Path) -> None:
         """Stop the cluster, however far `up` got. Harmless to repeat."""
+
+    def link(
+        self, way: dict[str, Any], key: str, number: int, is_new: bool, on_data: Callable[[], None]
+    ) -> Link:
+        from raygpu.providers.bridging import BridgeLink
+
+        return BridgeLink(way["command"], [key, number, is_new], on_data)
+
+    def why_gone(self, way: dict[str, Any]) -> str:
+        return "The run's cluster died or was stopped."

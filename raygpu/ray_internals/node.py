@@ -8,8 +8,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 
-class LoopbackNode(Node):
-    """A Ray node on loopback and free ports, whose processes are children of this one.
+class ChildNode(Node):
+    """A Ray node on one address and free ports, whose processes are children of this one.
 
     The public ways to start a head always start its dashboard process, wanted or not, and give
     it the same HOME as the workers. Here that is left to `start_dashboard`.
@@ -18,7 +18,9 @@ class LoopbackNode(Node):
     def __init__(
         self,
         *,
-        head: "LoopbackNode | None",
+        ip: str,
+        head_address: str | None,
+        forwards_logs: bool,
         temp_dir: str,
         spill_dir: str | None,
         cpus: int,
@@ -30,8 +32,8 @@ class LoopbackNode(Node):
         system_config: Mapping[str, Any],
     ) -> None:
         params = RayParams(
-            gcs_address=head.gcs_address if head else None,
-            node_ip_address="127.0.0.1",
+            gcs_address=head_address,
+            node_ip_address=ip,
             temp_dir=temp_dir,
             object_spilling_directory=spill_dir,
             num_cpus=cpus,
@@ -44,11 +46,10 @@ class LoopbackNode(Node):
             dashboard_agent_listen_port=0,
             no_monitor=True,
             setup_worker_path=str(Path(__file__).with_name("setup_worker.py")),
-            # The nodes share a log folder, so a second monitor would send every line twice.
-            include_log_monitor=head is None,  # type: ignore[arg-type]
-            _system_config=None if head else dict(system_config),
+            include_log_monitor=forwards_logs,  # type: ignore[arg-type]
+            _system_config=None if head_address else dict(system_config),
         )
-        super().__init__(params, head=head is None, shutdown_at_exit=False)
+        super().__init__(params, head=head_address is None, shutdown_at_exit=False)
 
     def start_dashboard(self) -> str:
         """Returns its host and port."""

@@ -13,6 +13,7 @@ import ray
 from threadpoolctl import threadpool_limits
 
 from raygpu.remote import mlflow_hook
+from raygpu.remote.environment import WorkerEnvironment
 from raygpu.remote.invoke import invoke
 from raygpu.remote.output import END_OF_OUTPUT, actor_name
 from raygpu.wire.outcome import Outcome
@@ -52,6 +53,10 @@ class Actor:
         with socket.socket() as probe:
             probe.bind((address, 0))
             return Seat(address, probe.getsockname()[1], devices)
+
+    def enter(self, environment: WorkerEnvironment) -> None:
+        """For one that was started before its call was known."""
+        environment.apply()
 
     def run(self, payload: bytes, variables: Mapping[str, str], log_level: int) -> Report:
         os.environ.update(variables)

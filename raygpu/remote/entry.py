@@ -1,54 +1,75 @@
-"""The one entry point: read a call from standard input, run it, and write its outcome."""
+"""The one entry point: read a call from standard input, run it, and write its outcome.
+
+With --ahead it first connects to Ray and starts an actor, so that the call need not wait for that.
+"""
 
 import os
 import signal
 import sys
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raygpu.processes import collect_garbage_rarely
 from raygpu.remote.environment import WorkerEnvironment
 from raygpu.remote.invoke import invoke
 from raygpu.remote.output import Relay
 from raygpu.storage import files
-from raygpu.wire import events
-from raygpu.wire.call import Call
+from raygpu.wire import events, frames
+from raygpu.wire.call import Call, current_versions
 from raygpu.wire.outcome import Outcome
 from raygpu.wire.redaction import Redactor
 
+if TYPE_CHECKING:
+    from raygpu.remote.connection import Connection
 
-def main(outcome_path: Path) -> None:
+
+def main(is_ahead: bool) -> None:
     # A shell's background jobs inherit SIGINT ignored, and it is how a job is stopped.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    call = Call.read(sys.stdin.buffer)
-    _exit_with_parent()
     relay = Relay.installed()
     try:
-        call.check_versions()
-        outcome = _run(call, relay)
+        connection = _connect_ahead() if is_ahead else None
+        header, _ = frames.read(sys.stdin.buffer)
+        call = Call.read(sys.stdin.buffer)
+        _exit_with_parent()
+        outcome = _attempt(call, relay, connection)
     except KeyboardInterrupt:
         os._exit(130)
-    except Exception as error:
-        outcome = Outcome.raised(error)
     redact = Redactor({**os.environ, **call.env})
-    files.write_atomically(outcome_path, *outcome.redacted(redact).pack())
+    files.write_atomically(Path(header["outcome"]), *outcome.redacted(redact).pack())
     relay.flush()
     # Ray frees a job's actors and GPUs when its driver is gone. A shutdown only takes longer.
     os._exit(0)
 
 
-def _run(call: Call, relay: Relay) -> Outcome:
-    environment = WorkerEnvironment.of(call)
-    if call.mode == "script":
-        relay.emit(events.Started())
-        return invoke(call.payload)
+def _connect_ahead() -> "Connection":
+    _become_driver()
+    current_versions()
+    from raygpu.remote import connection, execution  # noqa: F401
+
+    return connection.Connection.ahead()
+
+
+def _attempt(call: Call, relay: Relay, connection: "Connection | None") -> Outcome:
+    try:
+        call.check_versions()
+        if call.mode == "script":
+            relay.emit(events.Started())
+            return invoke(call.payload)
+        _become_driver()
+        from raygpu.remote.execution import execute
+
+        return execute(call, WorkerEnvironment.of(call), relay, connection)
+    except Exception as error:
+        return Outcome.raised(error)
+
+
+def _become_driver() -> None:
     collect_garbage_rarely()
     # Read when Ray is imported. Ranks print the same lines on purpose, so none may be dropped.
     os.environ.update(RAY_DEDUP_LOGS="0", RAY_COLOR_PREFIX="0")
     os.environ["TQDM_DISABLE"] = "1"  # Ray would redraw its workers' bars here, into the log
-    from raygpu.remote.execution import execute
-
-    return execute(call, environment, relay)
 
 
 def _exit_with_parent() -> None:
@@ -64,4 +85,4 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main("--ahead" in sys.argv)

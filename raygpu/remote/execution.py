@@ -1,11 +1,9 @@
 """Running a call on a Ray cluster until it has an outcome."""
 
-import logging
+import contextlib
 import math
-import os
 import re
 import time
-from dataclasses import replace
 
 import ray
 
@@ -13,6 +11,7 @@ from raygpu.errors import RunLost, RunTimeout
 from raygpu.hardware.detection import GPU, visible_gpus
 from raygpu.processes import wait_until
 from raygpu.remote.actor import Report
+from raygpu.remote.connection import Connection
 from raygpu.remote.demand import DemandWatch
 from raygpu.remote.environment import WorkerEnvironment
 from raygpu.remote.output import Relay
@@ -36,20 +35,25 @@ _ECHO = re.compile(
 )
 
 
-def execute(call: Call, environment: WorkerEnvironment, relay: Relay) -> Outcome:
-    # The function's subprocesses must find this cluster, and no other on the machine.
-    variables = {"RAY_ADDRESS": os.environ["RAY_ADDRESS"], **environment.variables}
-    runtime_env = replace(environment, variables=variables).runtime_env()
-    ray.init(runtime_env=runtime_env, logging_level=logging.WARNING, log_to_driver=True)
-    members = start_members(call, relay)
-    relay.emit(events.Started())
-    with UsageSampler(relay, _real_gpus(members)):
-        return _Execution(call, members, relay).outcome()
+def execute(
+    call: Call, environment: WorkerEnvironment, relay: Relay, connection: Connection | None
+) -> Outcome:
+    connection = connection or Connection.for_call(environment)
+    try:
+        connection.provide(call, environment)
+        with connection.take_turn(call, relay) or contextlib.nullcontext():
+            members = start_members(call, relay, connection.spare_actor)
+            relay.emit(events.Started())
+            with UsageSampler(relay, _real_gpus(members)):
+                return _Execution(call, members, relay).outcome()
+    finally:
+        connection.withdraw(call)
 
 
 def _real_gpus(members: list[Member]) -> list[GPU]:
-    """Simulated GPUs have no readings, and none are made up."""
-    devices = {device for member in members for device in member.real_devices}
+    """Those on this node. Simulated GPUs have no readings, and none are made up."""
+    here = ray.get_runtime_context().get_node_id()
+    devices = {d for member in members if member.node_id == here for d in member.real_devices}
     return [gpu for gpu in visible_gpus() if gpu.id in devices] if devices else []
 
 

@@ -25,6 +25,7 @@ _ACTOR_START_SECONDS = 600
 class Member:
     rank: int | None  # None for the one actor of `ray_launch`
     actor: Any
+    node_id: str
     variables: dict[str, str]
 
     @property
@@ -33,18 +34,21 @@ class Member:
         return self.variables["CUDA_VISIBLE_DEVICES"].split(",") if is_real else []
 
 
-def start_members(call: Call, relay: Relay) -> list[Member]:
+def start_members(call: Call, relay: Relay, spare: Any = None) -> list[Member]:
+    """`spare` is an actor on this node that is already running."""
     nodes = live_nodes(ray.nodes())
     counts = call.resources.place(nodes, "the cluster")
     eligible = call.resources.eligible(nodes)
     if call.mode == "per_gpu":
         return _start_ranks(call, _reserve(call, counts, eligible, relay), counts, nodes)
     # It holds no GPU and no CPU, so that its own tasks and actors can have them all.
-    node = eligible[0]
-    actor = _start(None, num_cpus=0, label_selector=node_selector([node]))
+    here = ray.get_runtime_context().get_node_id()
+    node = min(eligible, key=lambda each: each.id != here)
+    actor = spare if node.id == here else None
+    actor = actor or start_actor(None, num_cpus=0, label_selector=node_selector([node]))
     (seat,) = _seats([actor])
     variables = _compute_variables(call, node, 1, seat.devices[: call.resources.gpus])
-    return [Member(None, actor, variables)]
+    return [Member(None, actor, node.id, variables)]
 
 
 def _reserve(call: Call, counts: list[int], nodes: list[Node], relay: Relay) -> PlacementGroup:
@@ -75,7 +79,7 @@ def _start_ranks(
     cpus = call.resources.cpus_per_gpu or 0
     bundles = [PlacementGroupSchedulingStrategy(group, index) for index, _ in places]
     actors = [
-        _start(rank, num_gpus=1, num_cpus=cpus, scheduling_strategy=bundle)
+        start_actor(rank, num_gpus=1, num_cpus=cpus, scheduling_strategy=bundle)
         for rank, bundle in enumerate(bundles)
     ]
     seats = _seats(actors)
@@ -87,7 +91,7 @@ def _start_ranks(
         devices = [seat.devices[0] for seat in seats[rank - local : rank - local + counts[index]]]
         variables = _torchrun_variables(rank, index, local, counts, seats[0], call)
         variables |= _compute_variables(call, node, share, devices)
-        members.append(Member(rank, actors[rank], variables))
+        members.append(Member(rank, actors[rank], node.id, variables))
     return members
 
 
@@ -114,13 +118,14 @@ def _torchrun_variables(
     return {name: str(value) for name, value in variables.items()}
 
 
-def _start(rank: int | None, **options: Any) -> Any:
+def start_actor(rank: int | None, **options: Any) -> Any:
     return ray.remote(Actor).options(**options).remote(rank)
 
 
 def _compute_variables(call: Call, node: Node, share: float, devices: list[str]) -> dict[str, str]:
     """Set in the actor and not in its runtime environment, which its own tasks would inherit."""
-    threads = call.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")
+    inherited = None if "OMP_NUM_THREADS" in call.unset else os.environ.get("OMP_NUM_THREADS")
+    threads = call.env.get("OMP_NUM_THREADS") or inherited
     return {
         "OMP_NUM_THREADS": threads or str(node.threads(share)),
         "CUDA_VISIBLE_DEVICES": ",".join(devices),

@@ -10,11 +10,11 @@ from typing import BinaryIO
 from raygpu.processes import wait_until
 
 
-def acquire(path: Path, timeout: float = 0) -> BinaryIO | None:
+def acquire(path: Path, timeout: float = 0, *, shared: bool = False) -> BinaryIO | None:
     """The open file that holds the lock until it is closed. None if another kept it too long."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = path.open("ab")
-    if wait_until(lambda: _try_lock(file, fcntl.LOCK_EX), timeout):
+    file = path.open("a+b")
+    if wait_until(lambda: _try_lock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX), timeout):
         return file
     file.close()
     return None

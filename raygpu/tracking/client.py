@@ -40,10 +40,10 @@ class Client:
             return run
         if parent := self.store.parent_run_id:
             tags = {**tags, PARENT_TAG: parent}
-        return self.mlflow.create_run(self._experiment(), tags=dict(tags), run_name=name)
+        return self.mlflow.create_run(self.experiment(), tags=dict(tags), run_name=name)
 
     def find_tagged(self, tag: str, value: str) -> str | None:
-        found = self.mlflow.search_runs([self._experiment()], f"tags.`{tag}` = '{value}'")
+        found = self.mlflow.search_runs([self.experiment()], f"tags.`{tag}` = '{value}'")
         return found[0].info.run_id if found else None
 
     def children(self, run: Run) -> Iterator[Run]:
@@ -91,7 +91,7 @@ class Client:
             return None
         return run if run.info.lifecycle_stage == "active" else None
 
-    def _experiment(self) -> str:
+    def experiment(self) -> str:
         if parent := self.store.parent_run_id:
             return str(self.mlflow.get_run(parent).info.experiment_id)
         if self.store.experiment_id:

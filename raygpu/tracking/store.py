@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from raygpu import settings
 from raygpu.errors import InvalidOption
 
 DEFAULT_EXPERIMENT = "raygpu"
+CALLERS_DISK = "mlflow-artifacts:/callers-disk"  # what a node sees in place of file://
 _SQLITE = "sqlite:///"
 _THREE_PARTS = re.compile(r"[^\s./]+\.[^\s./]+\.[^\s./]+")
 
@@ -81,6 +82,36 @@ class Store:
         """What points another process's MLflow at this store."""
         registry = {"MLFLOW_REGISTRY_URI": self.registry_uri} if self.registry_uri else {}
         return {"MLFLOW_TRACKING_URI": self.tracking_uri, **registry}
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether other machines can log to it only by way of this one."""
+        return not _is_on_network(self.tracking_uri)
+
+    @property
+    def relays_registry(self) -> bool:
+        return self.is_out_of_reach and not _is_on_network(self.registry_uri or "")
+
+    def remote_variables(self) -> dict[str, str]:
+        """As `variables`, for another machine: with the credentials that it will need there."""
+        variables = {} if self.relays_registry else self.variables()
+        prefixes: tuple[str, ...] = () if self.is_out_of_reach else ("MLFLOW_TRACKING_",)
+        if any(uri.startswith("databricks") for uri in variables.values()):
+            prefixes += ("DATABRICKS_",)
+        ours = {k: v for k, v in os.environ.items() if k.startswith(prefixes)}
+        return {k: v for k, v in ours.items() if not k.endswith(("_PATH", "_FILE"))} | variables
+
+    def path_at_caller(self, location: str) -> str | None:
+        """Where artifacts are on the caller's disk, for one who may have set no tracking URI."""
+        if location.startswith(f"{CALLERS_DISK}/"):
+            return f"file://{location.removeprefix(CALLERS_DISK)}"
+        return location if self.is_embedded else None
+
+
+def _is_on_network(uri: str) -> bool:
+    url = urlsplit(uri)
+    is_loopback = re.fullmatch(r"localhost|127\..*|::1|0\.0\.0\.0", url.hostname or "")
+    return uri.startswith("databricks") or (url.scheme in ("http", "https") and not is_loopback)
 
 
 def embedded_uri() -> str:

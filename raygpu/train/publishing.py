@@ -1,6 +1,7 @@
 """A training's MLflow runs and model, as the training sees them. A failure is only a warning."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from raygpu.errors import InvalidOption
+from raygpu.settings import TRACKER
 from raygpu.tracking.store import Store
 from raygpu.tracking.tracker import Recorder, Tracker, TrackingFailed
 from raygpu.train.ledger import Ledger
@@ -75,6 +77,8 @@ class _MLflowPublisher(Publisher):
     def open(self, job: Job, ledger: Ledger, *, is_sweep: bool, in_launch_run: bool) -> None:
         self._ledger = ledger
         header = ledger.header()
+        # Only the launch's own tracker can wait for a run that is not yet open.
+        in_launch_run &= bool(self._store.parent_run_id or os.environ.get(TRACKER))
         settings = {**header.identity, "device": job.device, "workers": job.workers}
         plan = (ledger.id, header.mlflow_run_id, is_sweep, in_launch_run, settings, job.describe())
         self._recorder.send("open", *plan).add_done_callback(self._remember_run)

@@ -45,7 +45,7 @@ class TrainingRecorder:
         data: dict[str, Any],
     ) -> str:
         self._id, self._is_sweep, self._settings, self._data = training_id, is_sweep, settings, data
-        shared = launch_run_id() if in_launch_run else None
+        shared = (self._client.store.parent_run_id or launch_run_id()) if in_launch_run else None
         self._continuing, self._is_ours_to_end = shared or continuing, shared is None
         self._retry_at = time.monotonic() + _RETRY_SECONDS
         run_id: str = self._parent.info.run_id
@@ -73,8 +73,8 @@ class TrainingRecorder:
         registered = register and models.register(self._client, logged, register)
         self.end("FINISHED")
         # A path loads with no tracking URI set, and users of the embedded store have set none.
-        embedded = self._client.store.is_embedded
-        uri = logged.artifact_location if embedded else registered or logged.model_uri
+        path = self._client.store.path_at_caller(logged.artifact_location)
+        uri = path or registered or logged.model_uri
         return Publication(self._parent.info.run_id, uri, registered)
 
     def save_locally(self, model: Model, folder: Path) -> None:

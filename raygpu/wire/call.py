@@ -1,5 +1,6 @@
 """A function call, with all that the cluster needs to run it."""
 
+import functools
 import logging
 import sys
 from collections.abc import Mapping
@@ -15,12 +16,27 @@ from raygpu.wire import frames
 Mode = Literal["once", "per_gpu", "script"]
 
 
+@functools.cache
 def current_versions() -> dict[str, str]:
     """The versions that must agree before one process can unpickle what another pickled."""
     from importlib.metadata import version
 
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     return {"Python": python, "Ray": version("ray"), "raygpu": settings.VERSION}
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """The caller's files, on a cluster that doesn't see its disk."""
+
+    digest: str
+    folder: str  # where each node unpacks them
+    # Runs whose folders beside it can go. None: nobody tidies up later, so each run must.
+    ended: list[str] | None
+
+    @property
+    def key(self) -> str:
+        return f"raygpu/files/{self.folder.rpartition('/')[2]}"
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,9 @@ class Call:
     import_paths: list[str]
     env: Mapping[str, str] = field(repr=False)
     payload: bytes = field(repr=False)  # the pickled (function, args, kwargs)
+    pip: list[str] = field(default_factory=list, repr=False)  # lines of a requirements file
+    unset: list[str] = field(default_factory=list)
+    shipment: Shipment | None = None
     log_level: int = field(default_factory=lambda: logging.getLogger().level)
     versions: Mapping[str, str] = field(default_factory=current_versions)
 
@@ -46,6 +65,7 @@ class Call:
     @classmethod
     def read(cls, stream: BinaryIO) -> Self:
         header, (payload,) = frames.read(stream)
+        header["shipment"] = header["shipment"] and Shipment(**header["shipment"])
         return cls(resources=Resources(**header.pop("resources")), payload=payload, **header)
 
     def check_versions(self) -> None:

@@ -1,7 +1,8 @@
 """What a run reports while it runs. Each event is one line of JSON."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 # Starts a line of a worker's output that is an event and not text.
@@ -59,6 +60,10 @@ _KINDS: dict[str, type[Event]] = {
 def note(text: str) -> Line:
     """A line in which raygpu itself speaks."""
     return Line(text, "err", "raygpu")
+
+
+def redacted(event: Event, redact: Callable[[str], str]) -> Event:
+    return event if isinstance(event, Started | Usage) else replace(event, text=redact(event.text))
 
 
 def encode(event: Event) -> str:

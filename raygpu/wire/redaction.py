@@ -31,6 +31,11 @@ class Redactor:
         return data
 
 
+def without_credentials(text: str) -> str:
+    """With no user or password in its URLs."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
 def _secrets(name: str, value: str) -> list[str]:
     candidates = _URI_PASSWORD.findall(value)
     is_key = _KEY_NAME.search(name) and len(value) >= _SHORTEST_KEY

@@ -1,12 +1,20 @@
-/* A stand-in for libnvidia-ml.so.1. STUB_GPUS holds the cards' names, separated by commas. */
+/* A stand-in for libnvidia-ml.so.1. STUB_GPUS holds the cards' names, separated by commas.
+   A test host has them in /run/stub-gpus instead. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { OK = 0, NOT_FOUND = 6, MIG = 1000 };
 
+static const char *names_in_file(void) {
+    static char names[256];
+    FILE *file = fopen("/run/stub-gpus", "r");
+    if (file) names[fread(names, 1, sizeof names - 1, file)] = 0, fclose(file);
+    return names;
+}
+
 static const char *name_of(long index) {
-    const char *name = getenv("STUB_GPUS");
+    const char *name = getenv("STUB_GPUS") ?: names_in_file();
     for (; name && index > 0; index--)
         if ((name = strchr(name, ','))) name++;
     return name && *name ? name : NULL;

@@ -15,9 +15,9 @@ from unittest import mock
 
 
 class LazyDashboard:
-    def __init__(self) -> None:
-        self._door = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._door.getsockname()[1]}"
+    def __init__(self, ip: str) -> None:
+        self._door = socket.create_server((ip, 0))
+        self.url = f"http://{ip}:{self._door.getsockname()[1]}"
 
     def serve(self, start: Callable[[], str], temp_dir: Path) -> None:
         """Wait for a visitor, call `start` for the real address, then forward there for ever."""

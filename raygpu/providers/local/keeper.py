@@ -1,11 +1,12 @@
-"""The parent of every process of a local cluster. It ends them all when it is stopped, or when
-its owner or the head node dies."""
+"""The parent of every process that a cluster has on one machine. It ends them all when it is
+stopped, or when its owner, its agent, its Ray or the cluster's head is gone."""
 
 import contextlib
 import ctypes
 import os
 import shutil
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -15,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from raygpu import processes
+from raygpu import processes, settings
+from raygpu.errors import ClusterError
 from raygpu.hardware import host
 from raygpu.hardware.nodes import Node
 from raygpu.processes import ProcessId
@@ -23,10 +25,13 @@ from raygpu.providers.local.dashboard import LazyDashboard
 from raygpu.providers.local.state import ClusterFiles, State
 
 if TYPE_CHECKING:
-    from raygpu.ray_internals.node import LoopbackNode
+    from raygpu.ray_internals.node import ChildNode
 
 _PR_SET_CHILD_SUBREAPER = 36
-_OWNER_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.2
+_HEAD_POLL_SECONDS = 2
+_AGENT_SECONDS = 60
+_HEALTH_CHECK_SECONDS = 13  # Ray waits 10 for a node's answer, and 3 before it asks again
 _OBJECT_STORE_SHARE = 0.3
 _SMALLEST_OBJECT_STORE = 80 * 2**20
 
@@ -44,62 +49,99 @@ def main(folder: Path) -> None:
     vital: set[int] = set()
     threading.Thread(target=_start, args=(paths, state, stop, vital), daemon=True).start()
 
-    owner = ProcessId(**state.owner)
-    while not stop.wait(_OWNER_POLL_SECONDS) and owner.find():
+    owner = state.life().owner
+    if state.head:
+        threading.Thread(
+            target=_watch_head, args=(state.head["address"], stop), daemon=True
+        ).start()
+    while not (is_told := stop.wait(_POLL_SECONDS)) and (owner is None or owner.find()):
         if vital & _reap():
             break
     processes.kill_all(lambda: psutil.Process().children(recursive=True))
     _reap()
     state.remove_folders()
-    if not owner.find():
+    # Whoever stopped it, or is waiting for it to start, still needs its files.
+    if not (owner.find() if owner else is_told):
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
 def _start(paths: ClusterFiles, state: State, stop: threading.Event, vital: set[int]) -> None:
     try:
-        dashboard = LazyDashboard()
-        os.environ["RAY_API_SERVER_ADDRESS"] = dashboard.url
-        head = _start_node(state.nodes[0], None, state)
+        dashboard = LazyDashboard(state.ip)
+        url = os.environ["RAY_API_SERVER_ADDRESS"] = (state.head or {}).get(
+            "dashboard", dashboard.url
+        )
+        agents_env = dict(os.environ)
+        if threads := os.environ.get(settings.WORKER_THREADS):
+            os.environ["OMP_NUM_THREADS"] = threads
+        first = _start_node(state.nodes[0], (state.head or {}).get("address"), state)
         for local in state.nodes[1:]:
-            _start_node(local, head, state)
-        vital |= head.vital_pids()
-        paths.write(replace(state, address=head.gcs_address))
+            _start_node(local, first.gcs_address, state)
+        vital |= first.vital_pids()
+        if not (state.head or state.life().owner):
+            vital.add(_start_agent(paths, agents_env | {"RAY_ADDRESS": first.gcs_address}))
+        paths.write(replace(state, address=first.gcs_address, dashboard=url))
     except BaseException:
         traceback.print_exc()
         stop.set()
         return
     with contextlib.suppress(Exception), contextlib.closing(dashboard):
-        dashboard.serve(head.start_dashboard, Path(state.temp_dir))
+        if not state.head:
+            dashboard.serve(first.start_dashboard, Path(state.temp_dir))
     threading.Event().wait()
 
 
-def _start_node(local: dict[str, Any], head: "LoopbackNode | None", state: State) -> "LoopbackNode":
+def _start_node(local: dict[str, Any], head_address: str | None, state: State) -> "ChildNode":
     # Here, so that the keeper can be found and stopped while Ray loads.
-    from raygpu.ray_internals.node import LoopbackNode
+    from raygpu.ray_internals.node import ChildNode
 
     node = Node(**local["node"])
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(local["devices"])
-    return LoopbackNode(
-        head=head,
+    return ChildNode(
+        ip=state.ip,
+        head_address=head_address,
+        # A keeper's nodes share a log folder, so a second monitor would send every line twice.
+        forwards_logs=local is state.nodes[0],
         temp_dir=state.temp_dir,
-        spill_dir=None if state.spill_dir == state.temp_dir else state.spill_dir,
+        spill_dir=state.spill_dir if state.spill_dir != state.temp_dir else None,
         cpus=int(node.cpus),
         gpus=node.gpus,
         memory=node.memory,
         object_store_memory=_object_store_size(node, len(state.nodes)),
         resources=node.ray_resources(),
         labels=node.ray_labels(),
-        system_config=_system_config(),
+        system_config=_system_config(state.life().lost_after),
     )
 
 
-def _system_config() -> dict[str, Any]:
+def _start_agent(paths: ClusterFiles, env: dict[str, str]) -> int:
+    agent = processes.start_module("raygpu.agent.server", str(paths.door.parent), env=env)
+    processes.wait_until(lambda: paths.door.exists() or agent.poll() is not None, _AGENT_SECONDS)
+    if not paths.door.exists():
+        raise ClusterError("The cluster's agent did not start.")
+    return agent.pid
+
+
+def _watch_head(address: str, stop: threading.Event) -> None:
+    """A head that refuses is gone. One that is silent gets Ray's own minute to come back."""
+    ip, _, port = address.rpartition(":")
+    while not stop.wait(_HEAD_POLL_SECONDS):
+        try:
+            socket.create_connection((ip, int(port)), _HEAD_POLL_SECONDS).close()
+        except ConnectionRefusedError:
+            processes.kill_all(lambda: psutil.Process().children(recursive=True))
+        except OSError:
+            pass
+
+
+def _system_config(lost_after: float) -> dict[str, Any]:
     return {
         # Each call brings an environment of its own, which no worker started earlier would have.
         "enable_worker_prestart": False,
         "prestart_worker_first_driver": False,
         "num_workers_soft_limit": host.usable_cores(),
+        "health_check_failure_threshold": max(2, round(lost_after / _HEALTH_CHECK_SECONDS)),
         "worker_niceness": 0,
         "enable_metrics_collection": False,
     }

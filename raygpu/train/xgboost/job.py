@@ -3,12 +3,15 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from raygpu.console import Messenger
+from raygpu.data.serving import served
+from raygpu.data.split import Rows
 from raygpu.train.actors import Gang
 from raygpu.train.protocols import Params, Schedule
 from raygpu.train.results import Objective
@@ -34,6 +37,8 @@ class XGBoostJob:
         self._scratch = scratch
         self._gangs: list[Gang] = []
         self._resources = [self._worker_resources(lane) for lane in range(plan.sizing.concurrent)]
+        self._held = contextlib.ExitStack()
+        self._rows = self._readable_everywhere(self._data.train, self._data.validation)
         self.objective = Objective(plan.metrics[0], plan.metrics[0] in metrics.MAXIMIZED)
         self.device = plan.device
         self.workers = plan.sizing.workers
@@ -88,6 +93,7 @@ class XGBoostJob:
     def stop(self) -> None:
         for gang in self._gangs:
             gang.close()
+        self._held.close()
 
     def beats_constant(self, scores: Mapping[str, float], constant: Mapping[str, float]) -> bool:
         task, rows = self._data.task, len(self._data.validation)
@@ -96,6 +102,13 @@ class XGBoostJob:
     def model(self, saved: bytes) -> XGBoostModel:
         return XGBoostModel(saved, self._data.encoding, self._data.example)
 
+    def _readable_everywhere(self, *all_rows: Rows) -> list[Rows]:
+        machines = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+        if len(machines) == 1:
+            return list(all_rows)
+        tables = self._held.enter_context(served(*(rows.table for rows in all_rows)))
+        return [replace(rows, table=table) for rows, table in zip(all_rows, tables, strict=True)]
+
     def _for_booster(self, trial: Params) -> Params:
         encoding, seed = self._data.encoding, self._trainer.data.seed
         classes = len(encoding.label.categories)
@@ -103,7 +116,7 @@ class XGBoostJob:
 
     def _assignments(self, lane: int) -> list[Assignment]:
         data, count = self._data, self.workers
-        shares = zip(data.train.shares(count), data.validation.shares(count), strict=True)
+        shares = zip(*(rows.shares(count) for rows in self._rows), strict=True)
         return [
             Assignment(
                 all_train_rows=len(data.train),

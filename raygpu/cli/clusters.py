@@ -1,0 +1,159 @@
+"""raygpu up, down and clusters."""
+
+import shlex
+import shutil
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from raygpu.cli import launching
+from raygpu.cli.output import AsJson, report
+from raygpu.console import Messenger, format_table
+from raygpu.errors import ClusterError, InvalidOption, suggest
+from raygpu.hardware.nodes import describe_nodes
+
+if TYPE_CHECKING:
+    from raygpu.clusters.cluster import Cluster
+
+
+def up(
+    config: Annotated[
+        str | None, Argument(metavar="[CONFIG]", help="A config's name or path; else this machine.")
+    ] = None,
+    gpus: Annotated[int | None, Option(metavar="N", help="How many GPUs in all.")] = None,
+    gpu_type: Annotated[str | None, Option(metavar="T", help="Such as A10 or H100.")] = None,
+    nodes: Annotated[int | None, Option(metavar="N", help="Spread them over this many.")] = None,
+    simulate: Annotated[bool, Option("--simulate", help="Logical GPUs, on CPUs.")] = False,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Else the config's.")] = None,
+    idle: Annotated[
+        float, Option(min=1, metavar="SECONDS", help="It stops after this long with no run.")
+    ] = 1800,
+    dry_run: launching.DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a cluster that later calls with the same config will use."""
+    from raygpu.clusters.target import Target
+
+    flags = launching.ClusterFlags(gpus, gpu_type, config, simulate)
+    options = flags.options(may_ask=not dry_run).updated({"nodes": nodes})
+    target, resources = Target.resolve(options.cluster_name()), options.resources()
+    plan = target.plan(resources)
+    if dry_run:
+        described = {"name": "A cluster", "request": {"cluster": target.name}, **asdict(plan)}
+        launching.report_dry_run(as_json, described)
+        return
+    cluster = target.up(resources, name or target.plain_name(), idle, Messenger().say)
+    stop = f"raygpu down {shlex.quote(cluster.name)}"
+    text = f"Cluster {cluster.name} is up, with {_hardware(cluster)}."
+    text += f" It stops when idle, or with `{stop}`."
+    report(as_json, _describe(cluster, "running"), text)
+
+
+def down(
+    cluster: Annotated[
+        str | None, Argument(metavar="[CLUSTER]", help="Its name, or its config's name or path.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="Every cluster of this RAYGPU_HOME.")] = False,
+    forget: Annotated[
+        bool, Option("--forget", help="Drop its record even if it can't be reached.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stop a cluster, and cancel the runs on it."""
+    from raygpu.clusters.cluster import Cluster
+    from raygpu.launch.records import RunFolder
+    from raygpu.launch.run import Run
+
+    chosen = Cluster.all() if everything else _named(cluster)
+    failures = []
+    for each in chosen:
+        for run_id in each.run_ids():
+            if RunFolder(run_id).exists():
+                Run(run_id).cancel()
+        try:
+            each.down()
+        except ClusterError as error:
+            if forget:
+                shutil.rmtree(each.folder, ignore_errors=True)
+            else:
+                failures.append(f"Cluster {each.name} was not stopped. {error}")
+    if failures:
+        raise ClusterError("\n".join([*failures, "If it is gone for good, add --forget."]))
+    names = [each.name for each in chosen]
+    report(
+        as_json,
+        {"stopped": names},
+        f"Stopped {', '.join(names)}." if names else "None was running.",
+    )
+
+
+def clusters(as_json: AsJson = False) -> None:
+    """List the clusters that are running."""
+    from raygpu.clusters.cluster import Cluster
+    from raygpu.providers.hosts.host import on_each
+
+    known = Cluster.all()
+    statuses = [outcome.result() for outcome in on_each(_status, known)]
+    listed = [(c, status) for c, status in zip(known, statuses, strict=True) if status != "stopped"]
+    rows = (
+        [c.name, c.config["provider"], status, _hardware(c), str(len(c.run_ids())), _began(c)]
+        for c, status in listed
+    )
+    table = format_table(["name", "provider", "status", "has", "runs", "began"], rows)
+    described = [_describe(*pair) for pair in listed]
+    report(as_json, described, table if listed else "No cluster is running.")
+
+
+def _named(name: str | None) -> list["Cluster"]:
+    from raygpu.clusters.cluster import Cluster
+    from raygpu.clusters.target import Target
+
+    if name is None:
+        raise InvalidOption("Name a cluster from `raygpu clusters`, or pass --all.")
+    if cluster := Cluster.find(name):
+        return [cluster]
+    try:
+        config = Target.resolve(name).provider.recorded()
+    except InvalidOption:
+        known = [each.name for each in Cluster.all()]
+        raise InvalidOption(
+            f"There is no cluster or valid config {name!r}.{suggest(name, known)} "
+            "`raygpu clusters` lists those that are running."
+        ) from None
+    return [each for each in Cluster.all() if each.config == config and each.kind != "own"]
+
+
+def _status(cluster: "Cluster") -> str:
+    """Also clears away what is left of one that has stopped itself."""
+    if not cluster.nodes:
+        return "starting"
+    try:
+        if cluster.is_running():
+            return "running"
+        cluster.down()
+    except ClusterError:
+        return "unreachable"
+    return "stopped"
+
+
+def _describe(cluster: "Cluster", status: str) -> dict[str, Any]:
+    return {
+        "name": cluster.name,
+        "provider": cluster.config["provider"],
+        "status": status,
+        "gpus": sum(node.gpus for node in cluster.nodes),
+        "nodes": list(map(asdict, cluster.nodes)),
+        "runs": cluster.run_ids(),
+        "created": cluster.created,
+    }
+
+
+def _hardware(cluster: "Cluster") -> str:
+    is_simulated = any(node.simulated for node in cluster.nodes)
+    return describe_nodes(cluster.nodes) + " (simulated)" * is_simulated if cluster.nodes else "-"
+
+
+def _began(cluster: "Cluster") -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(cluster.created))

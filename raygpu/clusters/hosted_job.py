@@ -1,0 +1,194 @@
+"""One run of the entry point under a cluster's agent, followed over a link that may break."""
+
+import contextlib
+import queue
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from raygpu.errors import ClusterError, RayGPUError
+from raygpu.processes import wait_until
+from raygpu.providers.base import Door, Link, LinkBroken
+from raygpu.shipping.archive import Archive
+from raygpu.storage import files
+from raygpu.wire import events
+from raygpu.wire.messages import PULSE_SECONDS, Message
+
+_STOP_SECONDS = 12
+_RECONNECT_SECONDS = 1
+_SLOWEST_RECONNECT_SECONDS = 30
+_STALE_SECONDS = 20
+_REPLIES_TO_REPEAT = 16
+
+
+class ClusterGone(ClusterError):
+    """The cluster had stopped before the call reached it."""
+
+
+@dataclass(frozen=True)
+class Errand:
+    key: str  # what the agent calls the run
+    start: Message | None  # None for a run that the agent has already
+    code: Archive | None
+    answer: Callable[[Message], Message]  # for a request to MLflow
+    outcome: Path
+    patience: float  # seconds without a word after which the run is lost
+    handled: int
+    remember: Callable[[int], None]  # stores `handled`, for another supervisor to go on from
+
+
+class HostedJob:
+    def __init__(self, door: Door, errand: Errand) -> None:
+        self.is_unreachable = False
+        self._door = door
+        self._errand = errand
+        self._received = self._handled = errand.handled
+        self._batches: queue.SimpleQueue[tuple[list[events.Event], int]] = queue.SimpleQueue()
+        # A broken link may have lost them, and the agent doesn't mind getting one twice.
+        self._recent: deque[Message] = deque(maxlen=_REPLIES_TO_REPEAT)
+        self._outgoing: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._link: Link | None = None
+        self._heard_at = self._linked_at = time.monotonic()
+        self._problem: str | None = None
+        self._cause: str | RayGPUError | None = None
+        self._is_cancelled = self._is_confirmed = self._is_answering = False
+        self._hurry = threading.Event()
+        self._closed = threading.Event()
+        threading.Thread(target=self._stay_linked, daemon=True).start()
+
+    def new_events(self) -> Iterator[events.Event]:
+        handled = self._handled
+        for _ in range(self._batches.qsize()):
+            batch, handled = self._batches.get()
+            yield from batch
+        if handled != self._handled:
+            self._errand.remember(handled)
+            self._handled = handled
+
+    def ending(self) -> str | None:
+        if isinstance(self._cause, RayGPUError):
+            raise self._cause
+        if self._cause is not None:
+            return self._cause
+        if self._is_answering:
+            return None
+        now, patience = time.monotonic(), self._errand.patience
+        if self._is_unborn():
+            patience = min(patience, self._door.provider.lost_after)
+        if self._link and now - max(self._heard_at, self._linked_at) > _STALE_SECONDS:
+            self._link.close()
+        if now - self._heard_at < patience:
+            return None
+        self.is_unreachable = True
+        why = self._problem or "its agent gives no answer"
+        return f"There was no word from the cluster for {patience:g} s: {why}"
+
+    def stop(self) -> None:
+        if self._cause is None and not self.is_unreachable:
+            self._is_cancelled = True
+            self._hurry.set()
+            self._outgoing.put(None)
+            self.is_unreachable = not wait_until(lambda: self._cause is not None, _STOP_SECONDS)
+        if not self.is_unreachable:
+            self._handled = self._received  # the caller takes the last events next
+            self._outgoing.put(None)
+            wait_until(lambda: self._is_confirmed or not self._link, PULSE_SECONDS)
+        self._closed.set()
+        if link := self._link:
+            link.finish()
+
+    def _stay_linked(self) -> None:
+        while self._cause is None and not self._closed.is_set():
+            try:
+                self._listen()
+            except Exception as error:
+                self._link = None
+                # Once the agent has the run, even a refused token must not lose its result.
+                if self._is_unborn() and not isinstance(error, LinkBroken):
+                    self._cause = error if isinstance(error, RayGPUError) else ClusterError(error)
+                    return
+                if self._problem is None and not self._closed.is_set():
+                    self._say(f"Lost touch with the cluster, and trying again: {error}")
+                self._problem = str(error)
+                pause = _RECONNECT_SECONDS + (time.monotonic() - self._heard_at) / 20
+                self._hurry.wait(min(pause, _SLOWEST_RECONNECT_SECONDS) - _RECONNECT_SECONDS)
+                self._closed.wait(_RECONNECT_SECONDS)
+
+    def _is_unborn(self) -> bool:
+        """Whether nothing shows yet that the call has reached the agent."""
+        return self._errand.start is not None and self._received == 0
+
+    def _listen(self) -> None:
+        start = self._errand.start if self._is_unborn() else None
+        link = self._door.open(self._errand.key, self._received, start is not None, self._hear)
+        self._outgoing = queue.SimpleQueue()
+        for message in filter(None, [start, *self._recent]):
+            self._outgoing.put(message)
+        self._link, self._linked_at = link, time.monotonic()
+        threading.Thread(target=self._send, args=(link, self._outgoing), daemon=True).start()
+        try:
+            while self._cause is None:
+                message = link.receive()
+                if self._problem:
+                    self._problem = None
+                    self._say("In touch with the cluster again.")
+                self._take(message)
+        except BaseException:
+            link.close()
+            raise
+
+    def _send(self, link: Link, outgoing: "queue.SimpleQueue[Message | None]") -> None:
+        try:
+            while self._link is link and not self._is_confirmed:
+                message = None
+                with contextlib.suppress(queue.Empty):
+                    message = outgoing.get(timeout=PULSE_SECONDS)
+                is_last = self._cause is not None and self._handled == self._received
+                pulse = {"handled": self._handled, "cancel": self._is_cancelled}
+                link.send(message or Message("pulse", pulse))
+                self._is_confirmed = is_last and not message
+        except Exception:
+            link.close()  # which the listener notices
+
+    def _take(self, message: Message) -> None:
+        errand, batch = self._errand, []
+        if message.kind == "gone":
+            why = f"{self._door.why_gone()} {message.fields['log']}".strip()
+            self._cause = ClusterGone(why) if self._is_unborn() else why
+        if "number" not in message.fields:
+            return
+        if message.kind == "events":
+            batch = list(map(events.decode, message.fields["events"]))
+            if self._recent and self._recent[0].kind == "code":
+                self._recent.popleft()  # it has arrived
+        elif message.kind == "need_code" and errand.code:
+            data = zlib.compress(errand.code.data, 1)
+            batch = [events.note(f"Sending {len(data) / 1e6:.1f} MB of files.")]
+            self._queue(Message("code", parts=[data]))
+        elif message.kind == "request":
+            self._is_answering = True
+            try:
+                self._queue(errand.answer(message))
+            finally:
+                self._hear()
+                self._is_answering = False
+        elif message.kind == "end" and message.parts:
+            files.write_atomically(errand.outcome, *message.parts)
+        self._received = message.fields["number"] + 1
+        self._batches.put((batch, self._received))
+        if message.kind == "end":
+            self._cause = message.fields["cause"]
+
+    def _queue(self, message: Message) -> None:
+        self._recent.append(message)
+        self._outgoing.put(message)
+
+    def _hear(self) -> None:
+        self._heard_at = time.monotonic()
+
+    def _say(self, text: str) -> None:
+        self._batches.put(([events.note(text)], self._received))

@@ -1,0 +1,1 @@
+"""A Ray cluster that is already running, reached through its Jobs API."""

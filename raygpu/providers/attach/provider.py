@@ -1,0 +1,128 @@
+"""The attach provider. It starts and stops nothing but its own jobs."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import field_validator
+
+from raygpu.errors import ClusterError, InvalidOption
+from raygpu.hardware.nodes import Node
+from raygpu.hardware.resources import Resources
+from raygpu.providers.attach.api import JobsApi
+from raygpu.providers.attach.link import JobLink
+from raygpu.providers.base import Door, Endpoint, Lifetime, Link, Plan, Provider, Say
+from raygpu.shipping import environments
+from raygpu.wire.call import current_versions
+
+_MOST_NODES = 10_000
+
+
+class AttachProvider(Provider):
+    can_stay_warm = False
+
+    address: str
+    token_file: str | None = None
+    ca_file: str | None = None
+    python: str = "python"
+    environment: environments.Environment | None = None
+
+    @field_validator("address")
+    @classmethod
+    def _plain_url(cls, address: str) -> str:
+        url = urlsplit(address)
+        if (
+            url.scheme not in ("http", "https")
+            or not url.hostname
+            or "@" in url.netloc
+            or url.query
+        ):
+            raise ValueError(
+                "write the Jobs API's address, such as http://head:8265, with no credentials in it"
+            )
+        return address.rstrip("/")
+
+    @field_validator("token_file", "ca_file")
+    @classmethod
+    def _absolute(cls, path: str | None) -> str | None:
+        return path and str(Path(path).expanduser().absolute())
+
+    def available_gpus(self, gpu_type: str | None) -> int:
+        return sum(node.gpus for node in self._nodes() if node.has_type(gpu_type))
+
+    def plan(self, resources: Resources) -> Plan:
+        if resources.simulate:
+            raise InvalidOption(
+                f"simulate is on, but {self.address} is already running with its own hardware. "
+                "Turn simulate off, or leave out cluster."
+            )
+        return Plan([], commands=[["POST", f"{self.address}/api/jobs/"]])
+
+    def survey(self, resources: Resources) -> list[Node]:
+        resources.place(nodes := self._nodes(), self.address)
+        return nodes
+
+    def up(self, folder: Path, resources: Resources, lifetime: Lifetime, say: Say) -> list[Node]:
+        return self.survey(resources)
+
+    @contextlib.contextmanager
+    def connect(self, folder: Path) -> Iterator[Endpoint]:
+        yield Endpoint(door=Door(self, {}))
+
+    def is_running(self, folder: Path) -> bool:
+        return bool(self._nodes())
+
+    def down(self, folder: Path) -> None:
+        pass
+
+    def link(
+        self, way: dict[str, Any], key: str, number: int, is_new: bool, on_data: Callable[[], None]
+    ) -> Link:
+        link = JobLink(self._api(), key, number, on_data)
+        if is_new:
+            link.submit(shlex.quote(self.python), self.lost_after, self._runtime_env())
+        return link
+
+    def why_gone(self, way: dict[str, Any]) -> str:
+        return f"The run's job on {self.address} ended."
+
+    def _runtime_env(self) -> dict[str, Any]:
+        if self.environment is None:
+            return {}
+        if self.recorded()["pip_options"] != self.pip_options:
+            raise InvalidOption(
+                "pip_options has a password, which `environment` would show to every user of the "
+                "cluster. Put it in pip's own config there."
+            )
+        pins = environments.requirements(self.environment)
+        return {"pip": [*self.pip_options, *(pin for pin in pins if not pin.startswith("ray=="))]}
+
+    def _nodes(self) -> list[Node]:
+        api, ours = self._api(), current_versions()["Ray"]
+        if not (version := api.json("GET", "/api/version")):
+            raise ClusterError(f"{self.address} is not a Ray Jobs API. Check its port.")
+        if version["ray_version"] != ours:
+            raise ClusterError(
+                f"Ray is {ours} at the caller and {version['ray_version']} at {self.address}. "
+                "Install the same on both."
+            )
+        listed = api.json("GET", "/api/v0/nodes", params={"detail": 1, "limit": _MOST_NODES})
+        return [
+            Node.from_ray({"Resources": n["resources_total"], "Labels": n["labels"], "NodeID": ""})
+            for n in listed["data"]["result"]["result"]
+            if n["state"] == "ALIVE"
+        ]
+
+    def _api(self) -> JobsApi:
+        """Never Ray's own ~/.ray/auth_token, which may be for another cluster."""
+        token = None if self.token_file else os.environ.get("RAY_AUTH_TOKEN")
+        if path := not token and (self.token_file or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+            try:
+                token = Path(path).read_text()
+            except OSError as error:
+                raise InvalidOption(f"Can't read the token in {path}: {error.strerror}.") from None
+        return JobsApi(self.address, token and token.strip(), self.ca_file)

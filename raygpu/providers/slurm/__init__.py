@@ -1,0 +1,1 @@
+"""A cluster inside a Slurm job."""

@@ -1,0 +1,76 @@
+"""The task that Slurm runs on each node: on_node.py FOLDER all|head|worker
+
+The nodes meet in a folder that they share with the login node.
+"""
+
+import math
+import os
+import signal
+import socket
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from raygpu.errors import ClusterError, RayGPUError
+from raygpu.hardware.detection import visible_gpus
+from raygpu.hardware.resources import Resources
+from raygpu.processes import wait_until
+from raygpu.providers.base import Lifetime
+from raygpu.providers.hosts.operations import address_towards
+from raygpu.providers.local import keeping, layout
+from raygpu.storage import files
+
+FORMAT = 1
+
+
+def main(folder: Path, role: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    order = files.read_document(folder / "order.json", FORMAT)
+    number = int(os.environ["SLURM_NODEID"]) + (role == "worker")
+    own = files.private_folder(folder / str(number))
+    try:
+        nodes = _layout(Resources(**order["shares"][number]))
+        lifetime, place = Lifetime.from_json(order["lifetime"]), _place(folder, number, order)
+        state = keeping.start(own, nodes, lifetime, order["token"], **place)
+        head = {"address": state.address, "dashboard": state.dashboard}
+        joined = {"node": asdict(nodes[0].node), "head": head}
+        files.write_document(folder / f"node-{number}.json", FORMAT, joined)
+        wait_until(lambda: not (state.find_keeper() and (folder / "order.json").exists()), math.inf)
+    finally:
+        keeping.stop(own)
+
+
+def _layout(share: Resources) -> list[layout.LocalNode]:
+    if share.simulate:
+        return layout.simulated_layout(share)
+    if len(gpus := visible_gpus()[: share.gpus]) < share.gpus:
+        devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise ClusterError(
+            f"Slurm gave {share.gpus} GPUs (CUDA_VISIBLE_DEVICES={devices}), but the NVIDIA driver "
+            f"shows {len(gpus)} of them. Check nvidia-smi on this node."
+        )
+    return layout.real_layout(replace(share, cpus_per_gpu=None), gpus, share.labels)
+
+
+def _place(folder: Path, number: int, order: dict[str, Any]) -> dict[str, Any]:
+    place = {"node_folder": f"/tmp/raygpu-{folder.name}"}
+    if number == 0:
+        ip = socket.gethostbyname(socket.gethostname())
+        # Debian resolves a machine's own name to loopback.
+        if ip.startswith("127.") and "login_address" in order:
+            ip = address_towards(order["login_address"])
+        return {**place, "ip": ip, "door_ip": ip}
+    # By listing, since NFS remembers for a while that a name was not there.
+    if not wait_until(lambda: any(folder.glob("node-0*.json")), 2 * keeping.START_SECONDS):
+        raise ClusterError("The head did not start.")
+    head = files.read_document(folder / "node-0.json", FORMAT)["head"]
+    return {**place, "head": head, "ip": address_towards(head["address"].rpartition(":")[0])}
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]), sys.argv[2])
+    except RayGPUError as error:
+        files.write_atomically(Path(sys.argv[1], "failed"))
+        sys.exit(f"On {socket.gethostname()}: {error}")

@@ -1,0 +1,185 @@
+"""The Slurm provider: one batch job, with a keeper on each of its nodes."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
+
+from raygpu.errors import ClusterError
+from raygpu.hardware.catalog import known_memory
+from raygpu.hardware.nodes import Node
+from raygpu.hardware.resources import Resources
+from raygpu.providers.base import Door, Endpoint, Lifetime, Plan, Say
+from raygpu.providers.hosts.host import Host, ShellProvider
+from raygpu.providers.hosts.shell import HostName, Shell
+from raygpu.providers.local.keeping import START_SECONDS
+from raygpu.providers.slurm import script
+from raygpu.storage import files
+
+FORMAT = 1
+_ON_LOGIN = "raygpu.providers.slurm.on_login"
+_ON_NODE = "raygpu.providers.slurm.on_node"
+_SLOWEST_POLL_SECONDS = 20
+_USUAL_MEMORY = 64 * 10**9
+
+# What goes on an #SBATCH line can't end it, or begin another option.
+Word = Annotated[str, StringConstraints(pattern=r"^[\w.,:+-]+$")]
+Option = Annotated[str, StringConstraints(pattern=r"^--[^\r\n]+$")]
+
+
+class HeadConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    partition: Word | None = None
+    cpus: int = Field(2, gt=0)
+    memory: Word | None = None
+
+
+class SlurmProvider(ShellProvider):
+    login: HostName | None = None
+    partition: Word | None = None
+    account: Word | None = None
+    qos: Word | None = None
+    time_limit: Word | None = None
+    gpus_per_node: int | None = Field(None, gt=0)
+    cpus_per_node: int | None = Field(None, gt=0)
+    memory_per_node: Word | None = None
+    gres_types: dict[str, Word] = {}  # noqa: RUF012 (pydantic copies it)
+    labels: dict[str, str] = {}  # noqa: RUF012
+    head: HeadConfig | None = None
+    setup: list[str] = []  # noqa: RUF012
+    sbatch_options: list[Option] = []  # noqa: RUF012
+    queue_timeout: float = Field(86400, gt=0)
+
+    @field_validator("time_limit", mode="before")
+    @classmethod
+    def _quoted(cls, limit: object) -> object:
+        if isinstance(limit, int):  # YAML reads 4:00:00 as 14400, which Slurm takes for minutes
+            raise ValueError('put it in quotes, as in "4:00:00" or "30"')
+        return limit
+
+    @classmethod
+    def keys_under(cls, path: tuple[int | str, ...]) -> list[str]:
+        return list((HeadConfig if path else cls).model_fields)
+
+    def available_gpus(self, gpu_type: str | None) -> int:
+        return 1  # the machine is shared, so more must be asked for
+
+    def plan(self, resources: Resources) -> Plan:
+        resources = replace(resources, simulate=self.simulates(resources))
+        job = script.shape(self, resources, None)
+        node_command = [self.python or "PYTHON", "-P", "-m", _ON_NODE, "FOLDER"]
+        text = script.batch_script(self, resources, job, node_command)
+        return Plan(
+            [], {"job.sh": text}, [self._shell().command(["sbatch", "--parsable", "job.sh"])]
+        )
+
+    def survey(self, resources: Resources) -> list[Node]:
+        """Assumed, since a job's nodes are not known until it starts."""
+        job, name = script.shape(self, resources, None), resources.gpu_type
+        cores = self.cpus_per_node or max(1, job.gpus_per_node * (resources.cpus_per_gpu or 1))
+        node = Node(job.gpus_per_node, name, known_memory(name or ""), cores, cores, _USUAL_MEMORY)
+        return [replace(node, simulated=self.simulates(resources))] * job.nodes
+
+    def up(self, folder: Path, resources: Resources, lifetime: Lifetime, say: Say) -> list[Node]:
+        resources = replace(resources, simulate=self.simulates(resources))
+        login = Host.prepared(self._shell(), self, say)
+        offered = script.parse_gres(login.ask(_ON_LOGIN, "gres", partition=self.partition))
+        job, theirs = script.shape(self, resources, offered), f"{login.home}/nodes/{files.new_id()}"
+        counts = [len(range(n, job.gpus, job.nodes)) for n in range(job.nodes)]
+        one = replace(resources, nodes=None, labels={**self.labels, **resources.labels})
+        shares = [replace(one, gpus=0, labels={})] * bool(self.head)
+        shares += [replace(one, gpus=count) for count in counts]
+        order = {"shares": list(map(asdict, shares)), "lifetime": asdict(lifetime)}
+        files.write_document(
+            folder / "slurm.json", FORMAT, {"login": asdict(login), "folder": theirs}
+        )
+        login.ask(
+            _ON_LOGIN,
+            "submit",
+            folder=theirs,
+            script=script.batch_script(self, resources, job, [*login.arguments(_ON_NODE), theirs]),
+            order={**order, "token": secrets.token_hex(32)},
+        )
+        return self._wait_for_nodes(_handle(folder), len(shares), say)
+
+    @contextlib.contextmanager
+    def connect(self, folder: Path) -> Iterator[Endpoint]:
+        handle = _handle(folder)
+        command = Host.from_json(handle["login"]).bridge(f"{handle['folder']}/0")
+        yield Endpoint(door=Door(self, {**handle, "command": command}))
+
+    def is_running(self, folder: Path) -> bool:
+        return bool((handle := _handle(folder)) and _ask(handle, "status")["is_alive"])
+
+    def down(self, folder: Path) -> None:
+        if handle := _handle(folder):
+            _ask(handle, "cancel")
+
+    def why_gone(self, way: dict[str, Any]) -> str:
+        with contextlib.suppress(ClusterError):
+            return _ending(_ask(way, "status"))
+        return super().why_gone(way)
+
+    def _shell(self) -> Shell:
+        return Shell(self.login, self.ssh_config)
+
+    def _wait_for_nodes(self, handle: dict[str, Any], count: int, say: Say) -> list[Node]:
+        began = queued_until = answered = time.monotonic()
+        told = ""
+        while True:
+            try:
+                status, answered = _ask(handle, "status"), time.monotonic()
+            except ClusterError:
+                if (now := time.monotonic()) - answered > self.lost_after or now - began < 1:
+                    raise
+                time.sleep(1)
+                continue
+            if len(status["nodes"]) == count:
+                return [Node(**node) for node in status["nodes"]]
+            if not status["is_alive"] or status["has_failed"]:
+                raise ClusterError(f"The cluster did not start. {_ending(status)}")
+            name, is_queued = f"Slurm job {status['job']}", status["state"] != "RUNNING"
+            text = f"{name} is queued: {status['reason']}." if is_queued else f"{name} is running."
+            if text != told and not text.endswith(": None."):
+                say(told := text)
+            queued_until = answered if is_queued else queued_until
+            if is_queued and (answered - began > self.queue_timeout or _is_hopeless(status)):
+                raise ClusterError(
+                    f"{name} was cancelled after {answered - began:.0f} s in the queue: "
+                    f"{status['reason']}. Ask for less, or raise queue_timeout in the config."
+                )
+            if answered - queued_until > 3 * START_SECONDS:
+                raise ClusterError(f"The nodes of {name} did not join. It said:\n{status['log']}")
+            time.sleep(min((answered - began) / 20, _SLOWEST_POLL_SECONDS) if is_queued else 0.5)
+
+
+def _is_hopeless(status: dict[str, Any]) -> bool:
+    """Slurm accepts such a job, and keeps it waiting until an administrator changes a limit."""
+    reasons = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "BadConstraints")
+    return status["reason"] in reasons or "PerJob" in status["reason"]
+
+
+def _ending(status: dict[str, Any]) -> str:
+    state = (
+        "" if status["is_alive"] or status["state"] == "COMPLETING" else f" as {status['state']}"
+    )
+    said = f" It said:\n{status['log']}" if status["log"] else ""
+    if not said and status["state"] == "FAILED":
+        said = " It left no log. Check that `home` is on a disk that the compute nodes share."
+    return f"Slurm job {status['job']} ended{state}.{said}"
+
+
+def _handle(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError):
+        return files.read_document(folder / "slurm.json", FORMAT)
+    return {}
+
+
+def _ask(handle: dict[str, Any], operation: str) -> Any:
+    return Host.from_json(handle["login"]).ask(_ON_LOGIN, operation, 120, folder=handle["folder"])

@@ -1,0 +1,101 @@
+"""From a request to the shape of a Slurm job, and its batch script."""
+
+import math
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from raygpu.hardware.catalog import matches, name_words
+from raygpu.hardware.resources import Resources
+
+if TYPE_CHECKING:
+    from raygpu.providers.slurm.provider import SlurmProvider
+
+USUAL_GPUS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class Shape:
+    nodes: int
+    gpus: int  # in all
+    gres: str | None  # "gpu" or "gpu:TYPE"
+
+    @property
+    def gpus_per_node(self) -> int:
+        return math.ceil(self.gpus / self.nodes)
+
+
+def parse_gres(listing: str) -> dict[str, int]:
+    """From what `sinfo -o %G` prints: the most GPUs of each type that a node has."""
+    most: dict[str, int] = {}
+    for kind, count in re.findall(r"(?:^|[\s,])(gpu(?::[^:,\s(]+)??):(\d+)(?![\w:.-])", listing):
+        most[kind] = max(most.get(kind, 0), int(count))
+    return most
+
+
+def shape(
+    config: "SlurmProvider", resources: Resources, offered: Mapping[str, int] | None
+) -> Shape:
+    """`offered` is what the partition has. Without it, the type's name is taken as Slurm's."""
+    wanted = resources.gpu_type
+    if resources.simulate or not resources.gpus:
+        return Shape(resources.nodes or 1, resources.gpus, None)
+    named = next((v for k, v in config.gres_types.items() if wanted and matches(wanted, k)), None)
+    gres = f"gpu:{named or '_'.join(name_words(wanted)).lower()}" if wanted else "gpu"
+    most = USUAL_GPUS_PER_NODE
+    if offered is not None:
+        fitting = [k for k in offered if k == gres or (not named and matches(wanted, k[4:]))]
+        if not fitting:
+            has = ", ".join(f"{kind}:{count}" for kind, count in offered.items()) or "no GPU"
+            where = f"partition {config.partition}" if config.partition else "the default partition"
+            situation = f"the nodes of {where} have {has}, and gres_types can name Slurm's types"
+            raise resources.refusal(situation, [])
+        best = max(fitting, key=lambda kind: (kind == gres, offered[kind]))
+        gres, most = best if wanted else "gpu", offered[best] if wanted else max(offered.values())
+    if resources.nodes:
+        return Shape(resources.nodes, resources.gpus, gres)
+    fewest = math.ceil(resources.gpus / (config.gpus_per_node or most))
+    # Slurm gives every node the same count, so a few more nodes may spare GPUs that would idle.
+    even = (n for n in range(fewest, 2 * fewest + 1) if resources.gpus % n == 0)
+    return Shape(next(even, fewest), resources.gpus, gres)
+
+
+def batch_script(
+    config: "SlurmProvider", resources: Resources, job: Shape, node_command: Sequence[str]
+) -> str:
+    shared = {"job-name": "raygpu", "account": config.account, "qos": config.qos}
+    shared |= {"time": config.time_limit, "ntasks-per-node": "1"}
+    cpus_per_gpu = resources.cpus_per_gpu if job.gres else None
+    features = [v for k, v in resources.labels.items() if config.labels.get(k) != v]
+    workers = {
+        "partition": config.partition,
+        "nodes": job.nodes,
+        "gres": job.gres and f"{job.gres}:{job.gpus_per_node}",
+        "cpus-per-task": cpus_per_gpu * job.gpus_per_node if cpus_per_gpu else config.cpus_per_node,
+        "mem": config.memory_per_node,
+        "constraint": "&".join(features),
+    }
+    lines = ["#!/bin/bash", *_directives(shared | workers, config.sbatch_options)]
+    run = f"srun --kill-on-bad-exit=0 --export=ALL {{}} {shlex.join(node_command)}"
+    steps = [run.replace("{}", _cpus(workers), 1) + " all"]
+    if head := config.head:
+        own = {"partition": head.partition or config.partition, "nodes": 1}
+        own |= {"cpus-per-task": head.cpus, "mem": head.memory}
+        lines[1:1] = [*_directives(shared | own, ()), "#SBATCH hetjob"]
+        steps = [
+            run.replace("{}", f"--het-group=1 {_cpus(workers)}", 1) + " worker &",
+            run.replace("{}", f"--het-group=0 {_cpus(own)}", 1) + " head",
+        ]
+    return "\n".join([*lines, "#SBATCH --no-requeue", "set -e", *config.setup, *steps, ""])
+
+
+def _cpus(options: Mapping[str, object]) -> str:
+    """Slurm 22.05 doesn't hand it on from sbatch to srun."""
+    return f"--cpus-per-task={count}" if (count := options["cpus-per-task"]) else ""
+
+
+def _directives(options: Mapping[str, object], extra: Sequence[str]) -> list[str]:
+    given = [f"--{name}={value}" for name, value in options.items() if value]
+    return [f"#SBATCH {option}" for option in (*given, *extra)]

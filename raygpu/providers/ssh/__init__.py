@@ -1,0 +1,1 @@
+"""A cluster on machines that the caller can reach with ssh."""

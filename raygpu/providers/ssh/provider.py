@@ -1,0 +1,171 @@
+"""The SSH provider: a keeper on each host that is needed, with the first host as the head."""
+
+import contextlib
+import random
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from raygpu.console import Messenger
+from raygpu.errors import NotEnoughGPUs, RayGPUError
+from raygpu.hardware.detection import GPU
+from raygpu.hardware.nodes import Node
+from raygpu.hardware.resources import Resources
+from raygpu.providers.base import Door, Endpoint, Lifetime, Plan, Say
+from raygpu.providers.hosts.host import Host, ShellProvider, on_each
+from raygpu.providers.hosts.shell import HostName, Shell, Unreachable
+from raygpu.providers.local import layout
+from raygpu.providers.local.keeping import START_SECONDS
+from raygpu.providers.local.state import LOOPBACK
+from raygpu.providers.ssh import choosing
+from raygpu.providers.ssh.choosing import Offer
+from raygpu.storage import files
+
+FORMAT = 1
+_MOST_CHOICES = 20
+_ON_HOST = "raygpu.providers.ssh.on_host"
+
+
+class HostConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    host: HostName
+    address: str | None = None
+    labels: dict[str, str] = {}
+
+
+class SSHProvider(ShellProvider):
+    hosts: list[HostConfig] = Field(min_length=1)
+
+    @field_validator("hosts", mode="before")
+    @classmethod
+    def _spelt_out(cls, hosts: Any) -> Any:
+        if not isinstance(hosts, list):
+            return hosts
+        return [{"host": host} if isinstance(host, str) else host for host in hosts]
+
+    @field_validator("hosts")
+    @classmethod
+    def _distinct(cls, hosts: list[HostConfig]) -> list[HostConfig]:
+        if len({each.host for each in hosts}) < len(hosts):
+            raise ValueError("a host is listed twice")
+        return hosts
+
+    @classmethod
+    def keys_under(cls, path: tuple[int | str, ...]) -> list[str]:
+        return list((HostConfig if path else cls).model_fields)
+
+    def available_gpus(self, gpu_type: str | None) -> int:
+        offers = self._offers(Messenger().say)[1]
+        return sum(len(offer.usable(Resources(1, gpu_type))) for offer in offers)
+
+    def plan(self, resources: Resources) -> Plan:
+        shells = (Shell(each.host, self.ssh_config) for each in self.hosts)
+        return Plan([], commands=[shell.command(self.bootstrap_arguments()) for shell in shells])
+
+    def survey(self, resources: Resources) -> list[Node]:
+        if self.simulates(resources):
+            spread = resources.nodes or max(1, min(resources.gpus, len(self.hosts)))
+            return [each.node for each in layout.simulated_layout(replace(resources, nodes=spread))]
+        _, offers, absent = self._offers(Messenger().say)
+        taken = choosing.choose(resources, offers, absent)
+        return [offers[n].node(offers[n].usable(resources)[:gpus]) for n, gpus in taken.items()]
+
+    def up(self, folder: Path, resources: Resources, lifetime: Lifetime, say: Say) -> list[Node]:
+        resources = replace(resources, simulate=self.simulates(resources))
+        for tries_left in reversed(range(_MOST_CHOICES)):
+            hosts, offers, absent = self._offers(say)
+            taken = choosing.choose(resources, offers, absent)
+            try:
+                nodes = self._start(folder, resources, lifetime, hosts, offers, taken)
+                break
+            except NotEnoughGPUs:  # another run chose the same ones at the same moment
+                if not tries_left:
+                    raise
+                self.down(folder)
+                time.sleep(random.random())
+        for reason in absent:
+            say(f"Warning: {reason}")
+        return nodes
+
+    def _start(
+        self,
+        folder: Path,
+        resources: Resources,
+        lifetime: Lifetime,
+        hosts: list[Host],
+        offers: list[Offer],
+        taken: dict[int, int],
+    ) -> list[Node]:
+        name, token = files.new_id(), secrets.token_hex(32)
+        folders = {n: f"{hosts[n].home}/nodes/{name}-{n}" for n in taken}
+        members = [{"host": asdict(hosts[n]), "folder": folders[n]} for n in taken]
+        files.write_document(folder / "ssh.json", FORMAT, {"members": members})
+        given = {each.host: each.address for each in self.hosts}
+
+        def start(n: int, ip: str | None, head: object) -> Any:
+            return hosts[n].ask(
+                _ON_HOST,
+                "start",
+                START_SECONDS + 60,
+                folder=folders[n],
+                share=asdict(choosing.share(resources, offers[n], taken[n])),
+                lifetime=asdict(lifetime),
+                token=token,
+                place={"ip": ip, "head": head, "node_folder": f"/tmp/raygpu-{name}"},
+            )
+
+        first = start(
+            0, given[offers[0].name] or offers[0].address if taken.keys() - {0} else LOOPBACK, None
+        )
+        rest = on_each(lambda n: start(n, given[offers[n].name], first["head"]), list(taken)[1:])
+        return [Node(**started["node"]) for started in (first, *(each.result() for each in rest))]
+
+    @contextlib.contextmanager
+    def connect(self, folder: Path) -> Iterator[Endpoint]:
+        head, its_folder = _members(folder)[0]
+        yield Endpoint(door=Door(self, {"command": head.bridge(its_folder)}))
+
+    def is_running(self, folder: Path) -> bool:
+        heads = _members(folder)[:1]
+        return any(head.ask(_ON_HOST, "is_running", folder=place) for head, place in heads)
+
+    def down(self, folder: Path) -> None:
+        stops = on_each(lambda m: m[0].ask(_ON_HOST, "stop", folder=m[1]), _members(folder))
+        # Another host that is out of reach stops by itself, once its head has.
+        for stop in stops:
+            if stop is stops[0] or not isinstance(stop.exception(), Unreachable):
+                stop.result()
+
+    def _offers(self, say: Say) -> tuple[list[Host], list[Offer], list[str]]:
+        """The hosts that can be used with what each has free, and why the others can't."""
+
+        def survey(config: HostConfig) -> tuple[Host, Offer]:
+            host = Host.prepared(Shell(config.host, self.ssh_config), self, say)
+            found = host.ask(_ON_HOST, "survey")
+            gpus = {state: [GPU(**gpu) for gpu in found[state]] for state in ("free", "busy")}
+            return host, Offer(config.host, config.labels, **found | gpus)
+
+        outcomes = on_each(survey, self.hosts)
+        failures = [
+            error for each in outcomes[1:] if isinstance(error := each.exception(), RayGPUError)
+        ]
+        usable = [each.result() for each in outcomes if each.exception() not in failures]
+        absent = [
+            f"a host is left out. {' '.join(str(error).split()).rstrip('.')}" for error in failures
+        ]
+        return [host for host, _ in usable], [offer for _, offer in usable], absent
+
+
+def _members(folder: Path) -> list[tuple[Host, str]]:
+    """Each host with its keeper's folder, the head first."""
+    try:
+        members = files.read_document(folder / "ssh.json", FORMAT)["members"]
+    except FileNotFoundError:
+        return []
+    return [(Host.from_json(member["host"]), member["folder"]) for member in members]

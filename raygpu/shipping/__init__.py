@@ -1,0 +1,1 @@
+"""Getting code and packages to a cluster's nodes."""

@@ -1,0 +1,100 @@
+import contextlib
+import select
+import socket
+import ssl
+import threading
+from urllib.parse import urlsplit
+
+import pytest
+import requests
+
+from raygpu import ray_launch
+from raygpu.errors import ClusterError
+from tests.support import hosts, services
+from tests.support.commands import eventually
+
+pytestmark = pytest.mark.backend
+
+
+@pytest.fixture(scope="module")
+def address(bed):
+    with services.ray_started_by_hand(bed) as address:
+        yield address
+
+
+def hostname(cluster):
+    return ray_launch(cluster=cluster, track=False)(socket.gethostname).distributed()
+
+
+def live_nodes(address):
+    headers = {"Authorization": f"Bearer {services.RAY_TOKEN}"}
+    listed = requests.get(f"{address}/api/v0/nodes", headers=headers, timeout=60).json()
+    return {n["node_id"] for n in listed["data"]["result"]["result"] if n["state"] == "ALIVE"}
+
+
+def test_a_request_without_the_token_is_refused(address, project, monkeypatch):
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    with pytest.raises(ClusterError, match="needs a token"):
+        hostname(address)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "another")
+    with pytest.raises(ClusterError, match="refused the token"):
+        hostname(address)
+
+
+def test_tls_with_a_certificate_of_ones_own(address, project, tmp_path):
+    (tmp_path / "token").write_text(services.RAY_TOKEN + "\n")
+    with tls_proxy(urlsplit(address), tmp_path) as port:
+        keys = {"provider": "attach", "address": f"https://127.0.0.1:{port}"}
+        keys["token_file"] = str(tmp_path / "token")
+        with pytest.raises(ClusterError, match=r"certificate .* was not accepted"):
+            hostname(project(**keys))
+        assert hostname(project(**keys, ca_file=str(tmp_path / "cert.pem"))) == "a10"
+
+
+def test_a_strangers_ray_on_the_same_hosts_is_untouched(address, project, bed):
+    nodes, before = live_nodes(address), bed.processes()
+    theirs = {pid for pid, command in before.items() if "raylet" in command or "gcs_" in command}
+    assert hostname(project(**bed.config(provider="ssh", hosts=["a10", "h100"]))) == "a10"
+    eventually(lambda: not any("raygpu" in command for command in bed.processes().values()))
+    assert (live_nodes(address), len(nodes)) == (nodes, 2)
+    assert theirs <= bed.processes().keys()
+
+
+@contextlib.contextmanager
+def tls_proxy(target, folder):
+    key, cert = folder / "key.pem", folder / "cert.pem"
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    hosts.run(
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-keyout",
+        key,
+        "-out",
+        cert,
+        *names,
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(cert, key)
+
+    def forward(visitor):
+        with (
+            contextlib.suppress(OSError),
+            context.wrap_socket(visitor, server_side=True) as outer,
+            socket.create_connection((target.hostname, target.port)) as inner,
+        ):
+            other = {outer: inner, inner: outer}
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(2**16):
+                other[source].sendall(data)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=forward, args=(door.accept()[0],), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        threading.Thread(target=accept, daemon=True).start()
+        yield door.getsockname()[1]

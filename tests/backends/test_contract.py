@@ -1,0 +1,240 @@
+"""What every provider promises. Each gets two nodes with two GPUs each."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import yaml
+
+from raygpu import distributed, get_run, ray_launch, runtime, volumes
+from raygpu.errors import ClusterError, NotEnoughGPUs, RunCancelled, StorageError
+from tests.support import services
+from tests.support.commands import eventually, python, raygpu, raygpu_json, script_json
+from tests.support.tables import customers, with_label
+from tests.support.tracking import children, client_for
+from tests.support.wheels import write_wheel
+
+pytestmark = pytest.mark.backend
+
+
+@pytest.fixture(scope="module", params=["local", "ssh", "slurm", "attach"])
+def running(request, tmp_path_factory, bed):
+    folder = tmp_path_factory.mktemp(request.param)
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for name in [name for name in os.environ if name.startswith(("RAYGPU_", "MLFLOW_"))]:
+            patch.delenv(name)
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("RAYGPU_HOME", str(folder / "home"))
+        patch.setenv("RAYGPU_CLUSTER", str(folder / "lab.yaml"))
+        if request.param == "local":
+            config = {"provider": "local", "simulate": True}
+        elif request.param == "ssh":
+            config = bed.config(provider="ssh", hosts=["a10", "h100"])
+        elif request.param == "slurm":
+            config = request.getfixturevalue("slurm_config")
+        else:
+            address = stack.enter_context(services.ray_started_by_hand(bed))
+            config = {"provider": "attach", "address": address}
+            patch.setenv("RAY_AUTH_TOKEN", services.RAY_TOKEN)
+        options = {"pip_options": ["--no-index", f"--find-links {bed.folder}"]}
+        (folder / "lab.yaml").write_text(yaml.safe_dump(config | options))
+        if request.param != "attach":
+            raygpu("up", "--gpus", 4, "--nodes", 2)
+        try:
+            yield SimpleNamespace(home=folder / "home", kind=request.param)
+        finally:
+            raygpu("down", "--all")
+    eventually(lambda: not bed.processes(), 15)
+
+
+@pytest.fixture(autouse=True)
+def working_folder(running, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_ranks_on_two_nodes_reduce_together(capfd):
+    @distributed(gpus=4, nodes=2, track=False)
+    def total():
+        import numpy as np
+        from xgboost import collective, tracker
+
+        rank, address, port = (
+            runtime.get_global_rank(),
+            *map(os.getenv, ("MASTER_ADDR", "MASTER_PORT")),
+        )
+        if rank == 0:
+            (meeting := tracker.RabitTracker(4, address, int(port))).start()
+        where = {"dmlc_tracker_uri": address, "dmlc_tracker_port": int(port), "dmlc_retry": 9}
+        with collective.CommunicatorContext(**where):
+            summed = int(collective.allreduce(np.array([10**rank]), collective.Op.SUM)[0])
+        if rank == 0:
+            meeting.wait_for(60)
+        print("summed", summed)
+        return summed, runtime.get_node_rank(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    assert total.distributed() == [(1111, node, "0,1") for node in (0, 0, 1, 1)]
+    lines = [line for line in capfd.readouterr().out.splitlines() if "summed" in line]
+    assert sorted(lines) == [f"[rank {rank}] summed 1111" for rank in range(4)]
+
+
+def test_the_edited_code_runs_on_every_node_and_is_sent_only_when_changed(running, tmp_path):
+    (tmp_path / ".gitignore").write_text("*.bin\n")
+    (tmp_path / "weights.bin").touch()
+    source = """
+        import json, os
+        from raygpu import distributed, list_runs
+
+        @distributed(gpus=2, nodes=2, track=False, env={"WORD": "$(a) 'b'"})
+        def read():
+            import helper
+            return [helper.VALUE, os.environ["WORD"], os.path.exists("weights.bin")]
+
+        print(json.dumps([read.distributed(), "Sending" in list_runs()[0].logs()]))
+    """
+    is_local = running.kind == "local"
+    for value, is_new in ((1, True), (1, False), (22, True)):
+        (tmp_path / "helper.py").write_text(f"VALUE = {value}")
+        expected = [[[value, "$(a) 'b'", is_local]] * 2, is_new and not is_local]
+        assert script_json(tmp_path, source) == expected
+
+
+def test_an_exception_returns_as_itself_and_a_secret_is_kept_nowhere(running, bed):
+    secret = os.urandom(8).hex()
+
+    @ray_launch(gpus=0, track=False, env={"MY_TOKEN": secret})
+    def fail():
+        print("it is", os.environ["MY_TOKEN"])
+        raise KeyError(os.environ["MY_TOKEN"])
+
+    run = fail.submit()
+    with pytest.raises(KeyError, match=r"\*{16}"):
+        run.result(120)
+    assert "it is ***" in run.logs()
+    stored = (path.read_bytes() for path in running.home.rglob("*") if path.is_file())
+    assert not any(secret.encode() in data for data in stored)
+    assert not any(secret in command for command in bed.processes().values())
+
+
+def test_mlflow_calls_on_every_node_reach_the_callers_store(running, tmp_path):
+    @distributed(gpus=2, nodes=2)
+    def log():
+        import mlflow
+
+        rank = runtime.get_global_rank()
+        mlflow.log_metric(f"loss_{rank}", rank + 0.5)
+        mlflow.log_text(f"from {rank}", f"notes/{rank}.txt")
+        run_id = (client := mlflow.MlflowClient()).create_run(other).info.run_id
+        client.log_text(run_id, "elsewhere", "a b/é.txt")
+        folder = client.download_artifacts(run_id, "a b")
+        return Path(folder, "é.txt").read_text()
+
+    other = client_for(running.home).create_experiment("other", str(tmp_path / "other é"))
+    run = log.submit()
+    assert run.result(180) == ["elsewhere"] * 2
+    assert len(list(tmp_path.glob("other é/*/artifacts/a b/é.txt"))) == 2
+    logged = client_for(running.home).get_run(run.record().mlflow_run_id)
+    assert logged.info.status == "FINISHED"
+    assert {"loss_0": 0.5, "loss_1": 1.5}.items() <= logged.data.metrics.items()
+    notes = Path(logged.info.artifact_uri.removeprefix("file://"), "notes")
+    assert [(notes / f"{rank}.txt").read_text() for rank in (0, 1)] == ["from 0", "from 1"]
+
+
+def test_a_sweep_on_two_nodes_ends_in_a_model_on_the_callers_disk(running, tmp_path):
+    with_label(customers(), "churn").to_csv(tmp_path / "rows.csv", index=False)
+    shape = ["--gpus", 4, "--workers", 2, "--concurrent", 1, "--param", "device=cpu"]
+    search = ["--trials", 2, "--rounds", 5, "--register", "churn"]
+    found = raygpu_json("sweep", tmp_path / "rows.csv", "--label", "churn", *shape, *search)
+    assert (sum(found["rows"].values()), found["registered_model"]) == (2000, "models:/churn/1")
+    trials = children(client_for(running.home), found["mlflow_run_id"])
+    assert [trial.info.status for trial in trials] == ["FINISHED"] * 2
+    load = "import sys, mlflow, pandas; model = mlflow.pyfunc.load_model(sys.argv[1])"
+    predict = "print(len(model.predict(pandas.read_csv('rows.csv').drop(columns='churn'))))"
+    assert python("-c", f"{load}; {predict}", found["model_uri"]).stdout == "2000\n"
+
+
+def test_a_detached_run_outlives_all_that_is_on_the_callers_machine(running, tmp_path, bed):
+    gate = bed.folder / f"gate-{running.kind}"
+    source = f"""
+        import json, os, time
+        from raygpu import ray_launch
+
+        @ray_launch(gpus=1)
+        def wait():
+            import mlflow
+
+            mlflow.log_metric("step", 1)
+            print("before")
+            while not os.path.exists({str(gate)!r}):
+                time.sleep(0.1)
+            mlflow.log_metric("step", 2)
+            mlflow.log_text("late", "late.txt")
+            print("after")
+            os.remove({str(gate)!r})
+            return bytes(5_000_000)
+
+        print(json.dumps(wait.submit().id))
+    """
+    run = get_run(script_json(tmp_path, source))
+    eventually(lambda: "before" in run.logs())
+    (supervisor,) = (
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if p.info["cmdline"][-2:] == ["raygpu.launch.supervisor", run.id]
+    )
+    for process in (*supervisor.children(), supervisor):
+        process.kill()
+    gate.touch()
+    eventually(lambda: not gate.exists())
+    assert run.result(120) == bytes(5_000_000)
+    assert run.logs().endswith("after\n")
+    logged = client_for(running.home).get_run(run.record().mlflow_run_id)
+    assert (logged.info.status, logged.data.metrics["step"]) == ("FINISHED", 2)
+    assert next(running.home.rglob("late.txt")).read_text() == "late"
+
+
+def test_cancelling_frees_the_gpus():
+    @distributed(gpus=4, track=False)
+    def sleep(seconds):
+        print("asleep")
+        time.sleep(seconds)
+
+    run = sleep.submit(600)
+    eventually(lambda: run.logs().count("asleep") == 4, 120)
+    assert json.loads(raygpu("cancel", run.id, "--json").stdout)["status"] == "cancelled"
+    with pytest.raises(RunCancelled):
+        run.result()
+    assert sleep.distributed(0) == [None] * 4
+
+
+def test_packages_are_installed_once_on_each_node(running, bed):
+    name = f"only_for_{running.kind}"
+    wheel = write_wheel(bed.folder, name, "ANSWER = 42")
+    use = distributed(gpus=2, nodes=2, track=False, pip=[name])(lambda: __import__(name).ANSWER)
+    assert use.distributed() == [42, 42]
+    wheel.unlink()
+    assert use.distributed() == [42, 42]
+    with pytest.raises(ClusterError, match="No matching distribution found for nowhere"):
+        use.options(pip=["nowhere"]).distributed()
+
+
+def test_volumes_that_the_nodes_do_not_share_are_refused(running):
+    volumes.create("a.b.c")
+    resolve = ray_launch(gpus=0, track=False)(lambda: volumes.resolve("/Volumes/a/b/c"))
+    if running.kind == "local":
+        assert resolve.distributed() == volumes.resolve("/Volumes/a/b/c")
+        return
+    with pytest.raises(StorageError, match="doesn't have the caller's volumes"):
+        resolve.distributed()
+
+
+def test_gpus_that_are_not_there_are_refused(running):
+    if running.kind == "local":
+        pytest.skip("simulated GPUs come in any number")
+    with pytest.raises(NotEnoughGPUs, match=r"(?si)asked for 1 x T4.*a10g"):
+        ray_launch(gpus=1, gpu_type="T4", track=False)(print).distributed()

@@ -1,0 +1,58 @@
+import os
+import socket
+import time
+
+import pytest
+
+from raygpu import distributed, ray_launch
+from raygpu.clusters.cluster import Cluster
+from raygpu.errors import ClusterError, RunLost
+from tests.support.commands import eventually
+
+pytestmark = pytest.mark.backend
+
+
+@pytest.fixture
+def lab(bed, slurm_config, project):
+    yield lambda **keys: project(**slurm_config | keys)
+    assert (bed["cpu"].run("squeue -h"), Cluster.all()) == ("", [])
+    eventually(lambda: not bed.processes(), 15)
+
+
+def test_a_cpu_head_and_typed_gpus_are_one_heterogeneous_job(lab, bed):
+    cluster = lab(head={"partition": "cpus"}, time_limit="10", setup=["export WORD='a b'"])
+
+    @distributed(gpus=2, gpu_type="H100", cluster=cluster, track=False)
+    def look():
+        import ray
+
+        nodes = sorted((n["NodeManagerHostname"], n["Resources"].get("GPU")) for n in ray.nodes())
+        return socket.gethostname(), os.environ["WORD"], nodes
+
+    assert look.distributed() == [("h100", "a b", [("cpu", None), ("h100", 2)])] * 2
+
+
+def test_the_reason_for_waiting_is_shown_and_scancel_is_explained(lab, bed):
+    blocker = bed["cpu"].run("sbatch --parsable -o /dev/null --gres=gpu:a10g:2 --wrap 'sleep 600'")
+    launch = ray_launch(gpu_type="A10", cluster=lab(), track=False)
+    run = launch(lambda: (print("asleep"), time.sleep(600))).submit()
+    eventually(lambda: "is queued: Resources" in run.logs())
+    bed["cpu"].run(f"scancel {blocker}")
+    eventually(lambda: "asleep" in run.logs(), 120)
+    bed["cpu"].run("scancel --name raygpu")
+    with pytest.raises(RunLost, match=r"(?s)Slurm job \d+ ended.*CANCELLED"):
+        run.result(90)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "message"),
+    [
+        ({"partition": "gpu"}, {}, "no partition gpu, only cpus, gpus"),
+        ({}, {"labels": {"cost": "dear"}}, "Slurm refused.*Invalid feature"),
+        ({"time_limit": "9:00:00"}, {}, "in the queue: PartitionTimeLimit"),
+        ({"setup": ["echo no such module >&2", "false"]}, {}, "(?s)not start.*no such module"),
+    ],
+)
+def test_what_slurm_will_not_run_is_told(lab, keys, options, message):
+    with pytest.raises(ClusterError, match=message):
+        ray_launch(cluster=lab(**keys), track=False, **options)(print).submit().result(60)

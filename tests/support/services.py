@@ -1,0 +1,80 @@
+"""Slurm, and a Ray cluster started by hand, on the test hosts."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.commands import eventually
+from tests.support.hosts import is_listening
+
+RAY_TOKEN = "token-of-the-cluster-started-by-hand"
+_SLURM = """
+ClusterName=test
+SlurmctldHost=cpu
+SlurmUser=root
+AuthInfo=socket=/run/munge.socket
+StateSaveLocation=/tmp/slurm
+SlurmdSpoolDir=/tmp/slurmd
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=bf_interval=1,sched_interval=1,batch_sched_delay=0
+ReturnToService=2
+GresTypes=gpu
+NodeName=cpu CPUs=4
+NodeName=a10 CPUs=4 Gres=gpu:a10g:2 Features=cheap
+NodeName=h100 CPUs=4 Gres=gpu:h100:2
+PartitionName=gpus Nodes=a10,h100 Default=YES MaxTime=60
+PartitionName=cpus Nodes=cpu
+"""
+_GRES = """
+NodeName=a10 Name=gpu Type=a10g File=/run/gpu[0-1]
+NodeName=h100 Name=gpu Type=h100 File=/run/gpu[0-1]
+"""
+
+
+def start_slurm(bed):
+    """The host `cpu` is the controller and the login node. It lasts as long as the hosts."""
+    (bed.folder / "slurm.conf").write_text(_SLURM)
+    (bed.folder / "gres.conf").write_text(_GRES)
+    (key := bed.folder / "munge.key").write_bytes(os.urandom(128))
+    key.chmod(0o600)
+    files = " ".join(f"--{name}-file=/run/munge.{name}" for name in ("pid", "log", "seed"))
+    for host in bed.hosts.values():
+        host.start_daemon(f"munged --force --key-file={key} --socket=/run/munge.socket {files}")
+        if host.name == "cpu":
+            host.start_daemon("slurmctld")
+        host.start_daemon("mknod /run/gpu0 c 1 3; mknod /run/gpu1 c 1 3; mkdir /tmp/slurmd; slurmd")
+    eventually(lambda: bed["cpu"].run("sinfo -h -N -o %t").split() == ["idle"] * 3)
+
+
+@contextlib.contextmanager
+def ray_started_by_hand(bed):
+    """With a10 as its head and h100 as a worker. Gives the address of its Jobs API."""
+    before, head = bed.processes(), bed["a10"].address
+    start = (
+        "echo {} > ~/ray_bootstrap_config.yaml; "  # or the head asks cloud metadata addresses
+        f"export PATH={Path(sys.executable).parent}:$PATH RAY_AUTH_MODE=token "
+        f"RAY_AUTH_TOKEN={RAY_TOKEN} RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=; "
+        "ray start --disable-usage-stats --object-store-memory=200000000"
+    )
+    try:
+        bed["a10"].run(f"{start} --head --node-ip-address={head} --dashboard-host={head}")
+        bed["h100"].run(f"{start} --address={head}:6379 --node-ip-address={bed['h100'].address}")
+        eventually(lambda: is_listening(head, 8265))
+        yield f"http://{head}:8265"
+    finally:
+
+        def has_stopped():
+            for pid in (left := bed.processes().keys() - before.keys()):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    psutil.Process(pid).kill()
+            return not left
+
+        eventually(has_stopped)
