@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import sys
+from pathlib import Path
 
 import ray
 from ray._private.node import Node
@@ -12,6 +13,7 @@ from ray._private.runtime_env.context import RuntimeEnvContext
 from raygpu.ray_internals import scheduler
 from raygpu.ray_internals.node import ChildNode
 from raygpu.ray_internals.setup_worker import plain_variables
+from raygpu.ray_internals.store import Store
 from tests.support.commands import ROOT, eventually
 
 
@@ -52,6 +54,17 @@ def test_workers_get_their_runtime_environment_by_either_way(driver):
     for given, expected in (("hi", "hi"), ("${RAY_AUTH_MODE}!", "token!")):
         task = read.options(runtime_env={"env_vars": {"GREETING": given}})
         assert ray.get(task.remote(), timeout=60) == expected
+
+
+def test_the_store_keeps_lists_and_deletes_by_prefix(driver):
+    store = Store()
+    for key in ("test/b", "test/a"):
+        store.put(key, key.encode())
+    assert (store.keys("test/"), store.get("test/b")) == (["test/a", "test/b"], b"test/b")
+    store.delete("test/")
+    assert store.get("test/a") is None
+    address, session = store.head()
+    assert (address, Path(session, "logs").is_dir()) == ("127.0.0.1", True)
 
 
 def test_the_scheduler_shows_what_waits(driver):

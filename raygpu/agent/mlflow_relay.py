@@ -61,7 +61,8 @@ class MLflowRelay:
     def variables(self) -> dict[str, str]:
         # MLflow's client would send a password in place of the token.
         values = {"URI": self._url, "TOKEN": self._token, "USERNAME": "", "PASSWORD": ""}
-        return {f"MLFLOW_TRACKING_{name}": value for name, value in values.items()}
+        quiet = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}  # no page is served here
+        return {f"MLFLOW_TRACKING_{name}": value for name, value in values.items()} | quiet
 
     def learn_of(self, run_id: str) -> None:
         """While the caller is still there: a client reads a run before it logs a file to it."""

@@ -76,15 +76,15 @@ def test_ranks_on_two_nodes_reduce_together(capfd):
         if rank == 0:
             meeting.wait_for(60)
         print("summed", summed)
-        return summed, runtime.get_node_rank(), os.environ["CUDA_VISIBLE_DEVICES"]
+        return summed, runtime.get_node_rank(), set(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
 
-    assert total.distributed() == [(1111, node, "0,1") for node in (0, 0, 1, 1)]
+    assert total.distributed() == [(1111, node, {"0", "1"}) for node in (0, 0, 1, 1)]
     lines = [line for line in capfd.readouterr().out.splitlines() if "summed" in line]
     assert sorted(lines) == [f"[rank {rank}] summed 1111" for rank in range(4)]
 
 
 def test_the_edited_code_runs_on_every_node_and_is_sent_only_when_changed(running, tmp_path):
-    (tmp_path / ".gitignore").write_text("*.bin\n")
+    (tmp_path / ".gitignore").write_text(f"*.bin\n# new to a host: {running.kind}")
     (tmp_path / "weights.bin").touch()
     source = """
         import json, os

@@ -1,13 +1,17 @@
+import contextlib
+import json
 import os
 import socket
 import time
 
+import psutil
 import pytest
 
 from raygpu import distributed, ray_launch
 from raygpu.clusters.cluster import Cluster
 from raygpu.errors import ClusterError, RunLost
-from tests.support.commands import eventually
+from raygpu.shipping.archive import Archive
+from tests.support.commands import eventually, write_script
 
 pytestmark = pytest.mark.backend
 
@@ -30,6 +34,35 @@ def test_a_cpu_head_and_typed_gpus_are_one_heterogeneous_job(lab, bed):
         return socket.gethostname(), os.environ["WORD"], nodes
 
     assert look.distributed() == [("h100", "a b", [("cpu", None), ("h100", 2)])] * 2
+
+
+def test_a_job_submitted_on_the_login_node_ends_and_its_result_waits(lab, bed, slurm_config):
+    Archive.of_raygpu().unpack(folder := bed.folder / "on-login")
+    config = {key: slurm_config[key] for key in ("provider", "python", "home")}
+    (folder / "lab.yaml").write_text(json.dumps(config))
+    source = """
+        import os, raygpu, time
+        @raygpu.distributed(gpu_type="A10", cluster="lab.yaml", track=False)
+        def wait():
+            print("waiting")
+            while not os.path.exists(GATE):
+                time.sleep(0.1)
+            return os.environ["SLURMD_NODENAME"], os.environ.get("MY_TOKEN")
+        GATE = os.path.abspath("gate")
+        run = wait.submit()
+        while "waiting" not in run.logs() and not run.record().has_ended:
+            time.sleep(0.1)
+        print(run.id)
+    """
+    python = f"cd {folder}; MY_TOKEN=hunter2hunter2 {config['python']}"
+    run_id = bed["cpu"].run(f"{python} {write_script(folder, source)}").strip()
+    for pid in bed["cpu"].processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(pid).kill()
+    (folder / "gate").touch()
+    eventually(lambda: not bed["cpu"].run("squeue -h"))
+    fetch = f"import raygpu; print(raygpu.get_run('{run_id}').result(60))"
+    assert bed["cpu"].run(f'{python} -c "{fetch}"') == "[('a10', None)]\n"
 
 
 def test_the_reason_for_waiting_is_shown_and_scancel_is_explained(lab, bed):
