@@ -41,7 +41,7 @@ def up(
     target, resources = Target.resolve(options.cluster_name()), options.resources()
     plan = target.plan(resources)
     if dry_run:
-        described = {"name": "A cluster", "request": {"cluster": target.name}, **asdict(plan)}
+        described = {"name": "Ray", "request": {"cluster": target.name}, **asdict(plan)}
         launching.report_dry_run(as_json, described)
         return
     cluster = target.up(resources, name or target.plain_name(), idle, Messenger().say)

@@ -88,7 +88,7 @@ def batch_script(
             run.replace("{}", f"--het-group=1 {_cpus(workers)}", 1) + " worker &",
             run.replace("{}", f"--het-group=0 {_cpus(own)}", 1) + " head",
         ]
-    return "\n".join([*lines, "#SBATCH --no-requeue", "set -e", *config.setup, *steps, ""])
+    return "\n".join([*lines, "set -e", *config.setup, *steps, ""])
 
 
 def _cpus(options: Mapping[str, object]) -> str:
@@ -98,4 +98,5 @@ def _cpus(options: Mapping[str, object]) -> str:
 
 def _directives(options: Mapping[str, object], extra: Sequence[str]) -> list[str]:
     given = [f"--{name}={value}" for name, value in options.items() if value]
-    return [f"#SBATCH {option}" for option in (*given, *extra)]
+    # A job that Slurm started again would be a cluster that no run is waiting for.
+    return [f"#SBATCH {option}" for option in (*given, "--no-requeue", *extra)]
