@@ -148,8 +148,10 @@ def test_mlflow_calls_on_every_node_reach_the_callers_store(running, tmp_path):
 def test_a_sweep_on_two_nodes_ends_in_a_model_on_the_callers_disk(running, tmp_path):
     with_label(customers(), "churn").to_csv(tmp_path / "rows.csv", index=False)
     shape = ["--gpus", 4, "--workers", 2, "--concurrent", 1, "--param", "device=cpu"]
-    search = ["--trials", 2, "--rounds", 5, "--register", "churn"]
-    found = raygpu_json("sweep", tmp_path / "rows.csv", "--label", "churn", *shape, *search)
+    sweep = ["sweep", tmp_path / "rows.csv", "--label", "churn", "--rounds", 5, *shape]
+    first = raygpu_json(*sweep, "--trials", 1)
+    found = raygpu_json(*sweep, "--trials", 2, "--resume", first["id"], "--register", "churn")
+    assert found["mlflow_run_id"] == first["mlflow_run_id"]
     assert (sum(found["rows"].values()), found["registered_model"]) == (2000, "models:/churn/1")
     trials = children(client_for(running.home), found["mlflow_run_id"])
     assert [trial.info.status for trial in trials] == ["FINISHED"] * 2

@@ -57,7 +57,8 @@ def test_only_the_hosts_needed_are_taken_and_two_runs_never_share_a_gpu(lab, bed
     gate.touch()
     assert first.result(60) == [("h100", "0")]
     assert (bed.processes(), Cluster.all()) == ({}, [])
-    assert bed["h100"].run("ls /tmp /tmp/home/.raygpu/nodes").count("raygpu-") == 0
+    since_boot = "-maxdepth 1 -name 'raygpu-*' -newer /run/stub-gpus"
+    assert bed["h100"].run(f"find /tmp {since_boot}; ls /tmp/home/.raygpu/nodes") == ""
 
 
 def test_calls_made_at_once_find_different_hosts(lab, bed):

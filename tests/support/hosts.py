@@ -23,8 +23,12 @@ ADDRESSES = {name: f"10.77.0.{number}" for number, name in enumerate(GPUS, 2)}
 _BRIDGE = "raygpu0"
 _BOOT = """
 set -e
-for place in /tmp /run /dev/shm {source}; do mount -t tmpfs tmpfs "$place"; done
-mkdir /run/sshd /tmp/home
+mkdir -p {folder}/held
+mount --bind {environment} {folder}/held  # it may be under /tmp
+for place in {source} /tmp /run /dev/shm; do mount -t tmpfs tmpfs "$place"; done
+mkdir -p /run/sshd /tmp/home {environment}
+mount --bind {folder}/held {environment}
+umount {folder}/held
 printf %s {gpus} > /run/stub-gpus
 mount --bind {folder}/hosts /etc/hosts
 hostname {name}
@@ -57,6 +61,7 @@ class Host:
 
     def boot(self):
         values = {"source": ROOT / "raygpu", "gpus": GPUS[self.name], "folder": self._folder}
+        values["environment"] = sys.prefix
         quoted = {key: shlex.quote(str(value)) for key, value in values.items()}
         script = _BOOT.format(name=self.name, address=self.address, **quoted)
         command = ["unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child"]
