@@ -55,7 +55,7 @@ def test_a_strangers_ray_on_the_same_hosts_is_untouched(address, project, bed):
     nodes, before = live_nodes(address), bed.processes()
     theirs = {pid for pid, command in before.items() if "raylet" in command or "gcs_" in command}
     assert hostname(project(**bed.config(provider="ssh", hosts=["a10", "h100"]))) == "a10"
-    eventually(lambda: not any("raygpu" in command for command in bed.processes().values()))
+    eventually(lambda: not any("-m raygpu." in command for command in bed.processes().values()))
     assert (live_nodes(address), len(nodes)) == (nodes, 2)
     assert theirs <= bed.processes().keys()
 
