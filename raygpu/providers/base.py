@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from raygpu.errors import InvalidOption, suggest
 from raygpu.hardware.nodes import Node
@@ -18,6 +18,8 @@ from raygpu.wire.messages import Message
 from raygpu.wire.redaction import without_credentials
 
 Say = Callable[[str], None]
+# A file at the caller. Its config is stored, and read again from other folders.
+LocalFile = Annotated[str, AfterValidator(lambda p: p and str(Path(p).expanduser().absolute()))]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import re
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ from multiprocessing.connection import Connection, Listener
 from typing import Any
 
 from raygpu.processes import collect_garbage_rarely
+from raygpu.wire.redaction import without_credentials
 
 # To close runs after the parent's death, and still be gone soon after it.
 _FAREWELL_SECONDS = 10
@@ -65,8 +65,8 @@ def _attempt(recorder: object, method: str, args: tuple[object, ...]) -> tuple[b
     try:
         return True, getattr(recorder, method)(*args)
     except Exception as error:
-        without_credentials = re.sub(r"(?<=://)[^/\s]*@", "", f"{type(error).__name__}: {error}")
-        return False, " ".join(without_credentials.split())[:_LONGEST_MESSAGE]
+        text = without_credentials(f"{type(error).__name__}: {error}")
+        return False, " ".join(text.split())[:_LONGEST_MESSAGE]
 
 
 if __name__ == "__main__":

@@ -1,8 +1,5 @@
 """generate, inspect and volumes, and the other commands on buckets and on Databricks."""
 
-import contextlib
-
-import psutil
 import pytest
 
 from raygpu import get_run, list_runs
@@ -10,9 +7,9 @@ from raygpu.data import read_arrow, write
 from raygpu.storage import naming
 from raygpu.train.ledger import Ledger
 from tests.support.commands import (
+    cut_the_power,
     eventually,
     in_background,
-    processes_of,
     raygpu,
     raygpu_json,
     read_until,
@@ -76,9 +73,7 @@ def test_a_sweep_reads_from_checkpoints_to_and_resumes_from_s3(home, bucket, mon
         read_until(caller, "succeeded")
         ledger = Ledger(list_runs()[0].id, storage)
         eventually(lambda: any(t.status == "running" and t.rounds for t in ledger.trials()))
-        for process in processes_of(home):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        cut_the_power(home)
     eventually(lambda: get_run(ledger.id).status() == "lost")
     finished = [trial for trial in ledger.trials() if trial.status == "succeeded"]
     assert 0 < len(finished) < 4

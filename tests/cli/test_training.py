@@ -6,13 +6,13 @@ import pty
 import subprocess
 import sys
 
-import psutil
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from raygpu import get_run, list_runs
 from raygpu.train.ledger import Ledger
 from tests.support.commands import (
+    cut_the_power,
     eventually,
     in_background,
     processes_of,
@@ -67,10 +67,7 @@ def test_a_killed_sweep_resumes_with_one_ended_child_per_trial(home, rows, tmp_p
         read_until(caller, "succeeded")
         ledger = Ledger(list_runs()[0].id)
         eventually(lambda: any(t.status == "running" and t.rounds for t in ledger.trials()))
-        # All at once, as a power cut would.
-        for process in processes_of(home):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        cut_the_power(home)
     eventually(lambda: get_run(ledger.id).status() == "lost")
     finished = [trial for trial in ledger.trials() if trial.status == "succeeded"]
     assert 0 < len(finished) < 5

@@ -9,6 +9,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import psutil
+
 from raygpu import processes
 
 ROOT = Path(__file__).parents[2]
@@ -77,6 +79,13 @@ def read_until(process, text):
 def processes_of(home):
     """Every process that was started, by a test or the product, under this RAYGPU_HOME."""
     return processes.marked("RAYGPU_HOME", str(home))
+
+
+def cut_the_power(home):
+    """Kill them all at once, so that none can clean up after another."""
+    for process in processes_of(home):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def eventually(condition, seconds=60):

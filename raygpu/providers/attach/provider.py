@@ -15,7 +15,7 @@ from raygpu.hardware.nodes import Node
 from raygpu.hardware.resources import Resources
 from raygpu.providers.attach.api import JobsApi
 from raygpu.providers.attach.link import JobLink
-from raygpu.providers.base import Door, Endpoint, Lifetime, Link, Plan, Provider, Say
+from raygpu.providers.base import Door, Endpoint, Lifetime, Link, LocalFile, Plan, Provider, Say
 from raygpu.shipping import environments
 from raygpu.wire.call import current_versions
 
@@ -26,8 +26,8 @@ class AttachProvider(Provider):
     can_stay_warm = False
 
     address: str
-    token_file: str | None = None
-    ca_file: str | None = None
+    token_file: LocalFile | None = None
+    ca_file: LocalFile | None = None
     python: str = "python"
     environment: environments.Environment | None = None
 
@@ -45,11 +45,6 @@ class AttachProvider(Provider):
                 "write the Jobs API's address, such as http://head:8265, with no credentials in it"
             )
         return address.rstrip("/")
-
-    @field_validator("token_file", "ca_file")
-    @classmethod
-    def _absolute(cls, path: str | None) -> str | None:
-        return path and str(Path(path).expanduser().absolute())
 
     def available_gpus(self, gpu_type: str | None) -> int:
         return sum(node.gpus for node in self._nodes() if node.has_type(gpu_type))

@@ -8,11 +8,9 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, Self, TypeVar
 
-from pydantic import field_validator
-
 from raygpu.errors import ClusterError
 from raygpu.hardware.resources import Resources
-from raygpu.providers.base import Provider, Say
+from raygpu.providers.base import LocalFile, Provider, Say
 from raygpu.providers.bridging import bridge_arguments
 from raygpu.providers.hosts.shell import Shell, abort_all
 from raygpu.shipping import environments
@@ -29,16 +27,11 @@ Value = TypeVar("Value")
 class ShellProvider(Provider):
     """The keys of a config whose machines are reached by a shell."""
 
-    ssh_config: str | None = None
+    ssh_config: LocalFile | None = None
     python: str | None = None
     environment: environments.Environment = "ai"
     home: str = "~/.raygpu"
     simulate: bool = False
-
-    @field_validator("ssh_config")
-    @classmethod
-    def _absolute(cls, path: str | None) -> str | None:
-        return path and str(Path(path).expanduser().absolute())
 
     def simulates(self, resources: Resources) -> bool:
         return self.simulate or resources.simulate

@@ -120,9 +120,8 @@ class SSHProvider(ShellProvider):
                 place={"ip": ip, "head": head, "node_folder": f"/tmp/raygpu-{name}"},
             )
 
-        first = start(
-            0, given[offers[0].name] or offers[0].address if taken.keys() - {0} else LOOPBACK, None
-        )
+        head_ip = given[offers[0].name] or offers[0].address
+        first = start(0, head_ip if len(taken) > 1 else LOOPBACK, None)
         rest = on_each(lambda n: start(n, given[offers[n].name], first["head"]), list(taken)[1:])
         return [Node(**started["node"]) for started in (first, *(each.result() for each in rest))]
 
