@@ -1,6 +1,5 @@
 import contextlib
 import json
-import os
 import sqlite3
 from pathlib import Path
 
@@ -11,17 +10,10 @@ from raygpu import distributed, list_runs, ray_launch
 from raygpu.clusters.cluster import Cluster
 from raygpu.processes import wait_until
 from raygpu.providers.local.state import ClusterFiles
-from tests.support.commands import eventually, in_background, processes_of, raygpu, write_script
+from tests.support.commands import eventually, in_background, processes_of, write_script
 from tests.support.tracking import client_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
-
-
-@pytest.fixture(autouse=True)
-def nothing_left(home):
-    yield
-    raygpu("down", "--all")
-    eventually(lambda: all(each.pid == os.getpid() for each in processes_of(home)), 15)
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("nothing_left"), pytest.mark.timeout(600)]
 
 
 def holdings(home):

@@ -9,9 +9,9 @@ from raygpu.errors import ClusterError
 from raygpu.hardware.resources import Resources
 from raygpu.providers import load_provider
 from raygpu.providers.slurm import on_login, on_node, provider
+from tests.support.commands import program
 
-_STUB = """#!/bin/sh
-echo "${0##*/} $*" >> "${0%/*}/calls"
+_STUB = """echo "${0##*/} $*" >> "${0%/*}/calls"
 env > "$0.env"
 case $0 in *scancel) echo CANCELLED None > "${0%/*}/squeue.out";; esac
 cat "$0.out"
@@ -22,8 +22,7 @@ class Slurm:
     def __init__(self, folder):
         self._folder, self.job = folder, str(folder / "job")
         for name in ("sinfo", "sbatch", "squeue", "scancel"):
-            (folder / name).write_text(_STUB)
-            (folder / name).chmod(0o700)
+            program(folder / name, _STUB)
         self.says(sinfo="gpus* gpu:2", sbatch="7", squeue="PENDING Priority", scancel="")
 
     def says(self, **outputs):

@@ -17,6 +17,7 @@ from raygpu.providers import load_provider
 from raygpu.providers.base import Lifetime
 from raygpu.providers.kuberay import manifests
 from raygpu.providers.kuberay.kubectl import Kubectl, PodShell
+from tests.support.commands import program
 
 ONE_LINE = """it's "a b" 50% ${HOME} $(RAY_AUTH_MODE) $$ `echo y` \\ # é"""
 TEXT = f"{ONE_LINE}\n---\nkind: Pod"
@@ -41,8 +42,7 @@ def groups(provider, resources):
 
 
 def stub(folder, name, monkeypatch):
-    (folder / name).write_text('#!/bin/sh\nprintf "%s\\0" "$KUBECONFIG" "$@"\n')
-    (folder / name).chmod(0o700)
+    program(folder / name, 'printf "%s\\0" "$KUBECONFIG" "$@"')
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
 
 

@@ -34,16 +34,6 @@ def workspace(home, monkeypatch):
         yield served
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    with pytest.MonkeyPatch.context() as patch:
-        uri = f"sqlite:///{home}/mlflow.db"
-        patch.setenv("MLFLOW_TRACKING_URI", uri)  # as in the tracker
-        patch.delenv("MLFLOW_REGISTRY_URI", raising=False)
-        yield Store(uri, None, None, None, None, str(home))
-
-
 def register(store, name, folder):
     """A model that holds its own name."""
     folder.mkdir()

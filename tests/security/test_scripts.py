@@ -24,20 +24,13 @@ from raygpu.providers.hosts.host import Host
 from raygpu.providers.hosts.shell import Shell
 from raygpu.providers.slurm import on_login, script
 from raygpu.shipping.archive import Archive
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, program
 from tests.support.http_server import Reply, http_server
 
 ONE_LINE = """it's "a b" 50%j {} ${HOME} $(echo x) `echo y` \\ ;&|<>*!# é"""
 TEXT = f"{ONE_LINE}\n#SBATCH --hold\nend"
 PIECES = ["a b", "a'b", 'a"b', "a\nb", "a\n", "${a}", "$(a)", "`a`", "a;b", "a#b"]
 SHOW = 'printf "%s\\0" "$@"'
-
-
-def program(path, body):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o700)
-    return str(path)
 
 
 def output_of(*command):

@@ -37,6 +37,14 @@ def write_script(folder, source, name="script.py"):
     return folder / name
 
 
+def program(path, body):
+    """A shell script that stands in for one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o700)
+    return str(path)
+
+
 def script_json(folder, source, **options):
     """Run a script, and read the JSON on the last line it prints."""
     return json.loads(python(write_script(folder, source), **options).stdout.splitlines()[-1])

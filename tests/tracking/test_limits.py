@@ -27,17 +27,6 @@ class Stub:
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    """One for the module, since a new one takes seconds."""
-    home = tmp_path_factory.mktemp("home")
-    with pytest.MonkeyPatch.context() as patch:
-        uri = f"sqlite:///{home}/mlflow.db"
-        patch.setenv("MLFLOW_TRACKING_URI", uri)  # as in the tracker
-        patch.delenv("MLFLOW_REGISTRY_URI", raising=False)
-        yield Store(uri, None, None, None, None, str(home))
-
-
-@pytest.fixture(scope="module")
 def client(store):
     return Client(store).mlflow
 
