@@ -74,7 +74,10 @@ def check_warehouse(warehouse: str | None, *sources: Source) -> None:
 
 
 def digest(table: Table) -> str:
-    """Changes when the data does. On a disk, it doesn't when the data is only moved."""
+    """Changes when the data does. On a disk, it doesn't when the data is only moved.
+
+    Trainings store it, so the same data must give the same digest in every later version.
+    """
     layout = [(p.constants, [rows.tolist() for rows in p.deleted.values()]) for p in table.parts]
     contents = in_threads(lambda file: file.fingerprint(), table.originals)
     return f"{zlib.crc32(repr([layout, contents]).encode()):08x}"

@@ -14,10 +14,11 @@ from typing import Any
 from mlflow.entities import Run
 
 from raygpu.report.facts import Training
+from raygpu.storage import files
 from raygpu.tracking.client import PARENT_TAG, Client
 from raygpu.tracking.models import TRIAL_TAG, find_training
 from raygpu.tracking.store import Store
-from raygpu.train.recorder import ERROR_TAG, RECORD_TAG, STATUS_TAG, key_for
+from raygpu.train.recorder import ERROR_TAG, FORMAT, RECORD_TAG, STATUS_TAG, key_for
 from raygpu.train.results import Trial
 
 _REQUESTS_AT_ONCE = 8
@@ -89,7 +90,9 @@ class Reader:
         finals = _under("best_", _latest(run))
         curves = {metric: self._curve(run, names[metric])} if metric in names else {}
         status = tags.get(STATUS_TAG, "succeeded" if finals else "running")
-        record = {"status": status} | json.loads(tags.get(RECORD_TAG, "{}"))
+        record: dict[str, Any] = {"status": status}
+        if text := tags.get(RECORD_TAG):
+            record |= files.parse_document(text.encode(), FORMAT, f"MLflow run {run.info.run_id}")
         scores = finals or _latest(run)
         metrics = {name: scores[logged] for name, logged in names.items() if logged in scores}
         trial = Trial(

@@ -25,6 +25,7 @@ from raygpu.tracking.store import Store
 from raygpu.train.publishing import Publication
 from raygpu.train.results import Model, Trial
 
+FORMAT = 1  # in each trial's record, for all that a training logs
 STATUS_TAG = "raygpu.trial_status"
 RECORD_TAG = "raygpu.trial_record"
 ERROR_TAG = "raygpu.error"
@@ -196,7 +197,7 @@ def _record(trial: Trial) -> str:
     """For a report on a machine that has no ledger. MLflow's own times are those of the logging."""
     names = ("status", "rounds", "seconds", "ended", "restarts")
     fields, stints = {name: getattr(trial, name) for name in names}, list(trial.stints)
-    while len(text := json.dumps(fields | {"stints": stints})) > _LONGEST_TAG:
+    while len(text := json.dumps({"format": FORMAT, **fields, "stints": stints})) > _LONGEST_TAG:
         stints.pop(0)
     return text
 

@@ -109,14 +109,14 @@ class Result:
     model: Model | None = field(repr=False, compare=False)
     checkpoints: list[str] = field(default_factory=list, repr=False)  # Torch's, best first
 
-    def predict(self, rows: Any) -> Any:
+    def predict(self, frame: Any) -> Any:
         """For a DataFrame of raw rows: `prediction`, and XGBoost's `probability_<class>`.
 
         A Torch model also takes arrays or tensors, and then gives arrays.
         """
         if self.model is None:
             raise TrainingError(f"{self.id} has no model to predict with. See its warnings.")
-        return self.model.predict(rows)
+        return self.model.predict(frame)
 
     def summary(self) -> str:
         registered = f"\nRegistered: {self.registered_model}" if self.registered_model else ""

@@ -2,12 +2,11 @@
 
     python -m tests.promises.make_samples
 
-Run it once for a release that changes a format, on the oldest Python that is supported. Pickles
-hold paths and host names that can't be scrubbed. So the work is done by a copy of raygpu and a link
-to Python in a neutral folder, under a neutral host name.
+Run it once for a release that changes a format, on the oldest Python that is supported. It needs
+what `make test-backends` does. Pickles hold paths and host names that can't be scrubbed. So the
+work is done by a copy of raygpu and a link to Python in a neutral folder, under a neutral name.
 """
 
-import getpass
 import json
 import os
 import re
@@ -35,8 +34,9 @@ from raygpu.launch.records import RunFolder
 from raygpu.providers.elastic import saved
 from raygpu.storage.disk import DiskLocation
 from raygpu.train.ledger import Ledger
-from tests.promises import seals, trainings
+from tests.promises import logged, remote_clusters, seals, trainings
 from tests.support import commands
+from tests.support.tracking import client_for
 
 WORK = Path("/tmp/raygpu-sample")
 MADE = WORK / "made"
@@ -49,26 +49,29 @@ def main():
     if target.exists():
         sys.exit(f"{target} exists. A release's samples are never made again.")
     WORK.mkdir()
-    for name in ("raygpu", "tests", "cluster_configs"):
+    for name in ("raygpu", "tests", "cluster_configs", "docs"):
         shutil.copytree(
             commands.ROOT / name, WORK / "code" / name, ignore=ignore_patterns("__pycache__")
         )
     (WORK / "python").symlink_to(sys.prefix)
+    (WORK / "shared").symlink_to(commands.ROOT.parent / "shared")
     python = WORK / "python" / "bin" / "python"
-    env = {"PATH": os.defpath, "HOME": str(WORK), "TMPDIR": str(WORK), "LOGNAME": "someone"}
+    env = {"PATH": os.environ["PATH"], "HOME": str(WORK), "LOGNAME": "someone"}
     env |= {"PYTHONPATH": str(WORK / "code"), settings.HOME: str(WORK / "home")}
     env |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
     command = [python, "-c", "from tests.promises import make_samples; make_samples.make()"]
     MADE.mkdir()
-    subprocess.run(["unshare", "--map-root-user", "--uts", *command], env=env, cwd=MADE, check=True)
+    subprocess.run(["unshare", "--uts", *command], env=env, cwd=MADE, check=True)
     keep(target)
     shutil.rmtree(WORK)
 
 
 def keep(target):
-    words = "|".join(map(re.escape, {socket.gethostname(), getpass.getuser()} - {"localhost"}))
-    paths = "|".join(re.escape(str(p)) for p in (commands.ROOT, sys.prefix, sys.base_prefix))
-    private = re.compile(rf"""[/"' ]({words})[/"' ]|{paths}""".encode())
+    paths = (commands.ROOT, sys.prefix, sys.base_prefix, f"{Path.home()}/")
+    signs = [re.escape(str(path)) for path in paths]
+    if (name := socket.gethostname()) != "localhost":
+        signs.append(rf"""[/"' ]{re.escape(name)}[/"' ]""")
+    private = re.compile("|".join(signs).encode())
     for path in (path for path in MADE.rglob("*") if path.is_file()):
         if found := private.search(path.read_bytes()):
             sys.exit(f"{path} holds {found[0]!r}, which is this machine's.")
@@ -103,6 +106,8 @@ def make():
             settings.home() / name, MADE / "home" / name, ignore=ignore_patterns(*_NOT_KEPT)
         )
     (MADE / "runs.json").write_text(json.dumps(runs, indent=1) + "\n")
+    logged.save(client_for(settings.home()), MADE / "mlflow" / "runs.jsonl")
+    remote_clusters.make(WORK, MADE / "remote")
 
 
 def write_tables():

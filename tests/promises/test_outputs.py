@@ -124,17 +124,18 @@ def test_a_pin_notices_a_change(document, complaint):
 CODES = {
     1: "RemoteError",
     2: "DataError InvalidOption NotEnoughMemory NotSerializable ResumeError RunNotFound",
-    70: "CostLimit FormatError RayGPUError ServingError StorageError TrainingError",
-    75: "ClusterError NotEnoughGPUs RunLost",
+    70: "CostLimit FormatError ModelError RayGPUError ServingError StorageError TrainingError "
+    "WarehouseUnavailable",
+    75: "ClusterError NotEnoughGPUs Preempted RunLost",
     124: "RunTimeout",
     143: "RunCancelled",
 }
 
 
-@pytest.mark.parametrize("code", CODES)
-def test_each_error_keeps_its_exit_code(code):
-    names = CODES[code].split()
-    assert {n: exits.explain(getattr(errors, n)()) for n in names} == dict.fromkeys(names, code)
+def test_each_error_keeps_its_exit_code():
+    kinds = (kind for kind in vars(errors).values() if isinstance(kind, type))
+    found = {k.__name__: exits.code_of(k()) for k in kinds if issubclass(k, errors.RayGPUError)}
+    assert found == {name: code for code, names in CODES.items() for name in names.split()}
 
 
 @pytest.mark.parametrize(

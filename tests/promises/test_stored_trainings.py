@@ -12,12 +12,14 @@ from raygpu import get_run
 from raygpu.errors import FormatError
 from raygpu.inference.model import fetched
 from raygpu.report import make_report
+from raygpu.report.tracked import Reader
 from raygpu.storage.disk import DiskLocation
 from raygpu.train.ledger import Ledger
 from raygpu.train.torch import state
 from raygpu.train.torch.model import TorchModel
 from raygpu.train.xgboost import predictor
-from tests.promises import trainings
+from tests.promises import logged, trainings
+from tests.support.tracking import client_for
 
 
 def uninterrupted(sample):
@@ -110,3 +112,19 @@ def test_a_newer_torch_checkpoint_is_refused_by_name(sample, monkeypatch):
     folder = ledger.checkpoint_folder(trial) / trial.checkpoints[-1]["name"]
     with pytest.raises(FormatError, match="newer raygpu"):
         state.State({}).load(folder, None)
+
+
+def test_trainings_are_read_back_from_what_was_logged_to_mlflow(copied, store):
+    logged.restore(client := client_for(store.home), copied.folder / "mlflow" / "runs.jsonl")
+    sweep, fit, _ = uninterrupted(copied)
+    found = Reader(store).read([sweep.id, fit.id], None)
+    assert [t.to_json() for t in found[sweep.id].trials] == [t.to_json() for t in sweep.trials]
+    assert set(found[sweep.id].best.importance) <= {"age", "plan", "since"}
+    assert found[sweep.id].about["rows"] == sweep.best.rows
+    assert (found[fit.id].best.params, found[fit.id].best.metrics) == (fit.params, fit.metrics)
+
+    experiments = [each.experiment_id for each in client.search_experiments()]
+    for run in client.search_runs(experiments, "tags.`raygpu.trial` = '0'"):
+        client.set_tag(run.info.run_id, "raygpu.trial_record", '{"format": 90}')
+    with pytest.raises(FormatError, match=r"has format 90.* Upgrade raygpu"):
+        Reader(store).read([sweep.id], None)
