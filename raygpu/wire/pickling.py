@@ -88,7 +88,7 @@ def load_call(data: bytes) -> Any:
 
 
 def load_result(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+    return _ResultUnpickler(io.BytesIO(data)).load()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -110,6 +110,16 @@ class _Unpickler(pickle.Unpickler):
                 found(definition, state)
 
         return fill_in
+
+
+class _ResultUnpickler(_Unpickler):
+    """Puts tensors on the CPU. Their pickles name the cluster's GPUs, which the caller may lack."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if (module, name) != ("torch.storage", "_load_from_bytes"):
+            return found
+        return lambda data: sys.modules["torch"].load(io.BytesIO(data), "cpu", weights_only=False)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -136,10 +136,11 @@ def test_raygpus_torch_model_agrees_with_its_pyfunc(tmp_path, columns, device):
 def test_a_moved_module_is_given_its_tensors_on_its_device():
     class Telling(torch.nn.Linear):
         def forward(self, rows, *, mask):
-            devices = {each.device.type for each in (self.weight, rows, mask)}
+            devices = {each.device.type for each in (self.weight, self.plain, rows, mask)}
             return torch.tensor(devices == {"meta"})
 
-    compute_on(module := Telling(2, 2), "meta")
+    (module := Telling(2, 2)).plain = torch.ones(2)
+    compute_on(module, "meta")
     assert module(torch.ones(2), mask=torch.ones(2))
 
 

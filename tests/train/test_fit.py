@@ -198,6 +198,7 @@ def test_penguins_as_they_are(shared_data):
         ({"params": {"subsample": 7}, "workers": 2}, TrainingError, "Trial 0: .*subsample"),
         ({"workers": 5}, NotEnoughGPUs, "5 workers per trial"),
         ({"memory": 1000}, NotEnoughMemory, "4,000 rows x 4 columns don't fit"),
+        ({"params": {"tree_method": "exact"}}, InvalidOption, 'set device="cpu"'),
         ({"metric": "mlogloss"}, InvalidOption, "binary task"),
         ({"test": TEST[TEST["churn"] == "no"]}, DataError, "all of one class"),
         ({"test": TEST[:3], "workers": 4, "metric": "logloss"}, DataError, "fewer workers"),

@@ -95,3 +95,14 @@ def test_the_texts_of_a_call_include_constants_captures_and_paths():
 
 def test_an_exit_code_survives():
     assert Outcome.raised(SystemExit(7)).exception().code == 7
+
+
+def test_a_result_that_was_on_a_gpu_opens_on_the_cpu(monkeypatch):
+    import torch
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:63")
+        data = pickling.dump_result({"loss": torch.tensor([1.5])})
+    assert b"cuda:63" in data
+    loss = pickling.load_result(data)["loss"]
+    assert (loss.device.type, loss.item()) == ("cpu", 1.5)

@@ -57,6 +57,8 @@ def require_cuda() -> None:
 def compute_on(module: torch.nn.Module, device: str) -> None:
     """Move a module, which goes on taking and giving tensors that are on the CPU."""
     module.to(device)
+    for held in map(vars, module.modules()):  # `to` leaves those that aren't registered as buffers
+        held |= {name: v.to(device) for name, v in held.items() if isinstance(v, torch.Tensor)}
     module.register_forward_pre_hook(
         lambda _, args, kwargs: map_tensors(lambda tensor: tensor.to(device), (args, kwargs)),
         with_kwargs=True,

@@ -49,7 +49,9 @@ def prepare_data(
         source = TableDataset.of(source, label, features)
         session.columns = session.columns or source.features
         options.setdefault("collate_fn", as_it_is)  # it gives whole batches
-    options.setdefault("pin_memory", device.type == "cuda")
+    # A Dataset that is read in this process may give tensors on the GPU, which can't be pinned.
+    if is_table or options.get("num_workers"):
+        options.setdefault("pin_memory", device.type == "cuda")
     return Loader(data.DataLoader(source, **options), device, session, compare_rows)
 
 

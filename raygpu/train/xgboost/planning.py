@@ -68,11 +68,16 @@ def make_plan(
     """`gpus` is a launch's allotment. None, in a plain Ray driver, allows all of the nodes'."""
     is_rehearsal = allotment.is_rehearsal(nodes, gpus)
     pool = _pool(trainer, nodes, gpus, is_rehearsal)
+    values = {**{k: [v] for k, v in trainer.params.items()}, **searched}
+    if pool.gpus and "exact" in values.get("tree_method", ()):
+        raise InvalidOption(
+            'XGBoost has no tree_method="exact" for GPUs. Use "hist", or set device="cpu".'
+        )
     data = prepare(trainer.data, scratch)
     chosen = metrics.choose(data.task, trainer.metrics)
     _check_against_data(trainer, data, chosen, searched)
     sizing = size(
-        _shape(data, {**{k: [v] for k, v in trainer.params.items()}, **searched}),
+        _shape(data, values),
         pool,
         trials=trials,
         workers=workers,

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raygpu.errors import StorageError
+from raygpu.hardware.network import interface_variables
 from raygpu.train.protocols import TrialFailed
 from raygpu.train.xgboost.assignment import Assignment
 from raygpu.train.xgboost.params import needs_raw_values
@@ -52,6 +53,7 @@ class Worker:
         return self._tracker.worker_args()
 
     def join(self, assignment: Assignment, rank: int, tracker: Mapping[str, Any] | None) -> None:
+        import ray
         from xgboost import collective
 
         from raygpu.train.xgboost.boosting import require_cuda
@@ -61,6 +63,8 @@ class Worker:
         if assignment.device == "cuda":
             require_cuda()
         if tracker:
+            for name, value in interface_variables(ray.util.get_node_ip_address()).items():
+                os.environ.setdefault(name, value)
             # Entered and never left: the process ends with the group.
             with contextlib.redirect_stdout(None):  # it announces its rank
                 collective.CommunicatorContext(**tracker, dmlc_task_id=f"{rank:06d}").__enter__()

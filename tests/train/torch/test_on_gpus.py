@@ -31,8 +31,8 @@ def test_a_killed_rank_goes_on_over_nccl(tmp_path, strategy, precision):
 
 def test_a_kernels_error_fails_only_its_trial(tmp_path):
     def train(params):
-        (tried := tmp_path / str(params["x"])).touch()
-        is_first = list(tmp_path.iterdir()) == [tried]
+        is_first = not (tried := tmp_path / "tried").exists()
+        tried.touch()
         report(loss=torch.ones(1, device="cuda")[torch.tensor([9 * is_first], device="cuda")])
 
     @ray_launch(gpus=1, track=False)
