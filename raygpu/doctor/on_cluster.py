@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import socket
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from raygpu.doctor import machine
 from raygpu.doctor.findings import Examined, Finding, Findings, failure
 from raygpu.doctor.machine import Brief
 from raygpu.doctor.probing import Probe
-from raygpu.hardware.network import interface_variables
+from raygpu.hardware.network import free_port, interface_variables
 from raygpu.hardware.nodes import Node, describe_nodes, live_nodes, node_selector
 from raygpu.hardware.resources import Resources
 
@@ -39,9 +38,7 @@ class Examiner:
         return [name for name in _LIBRARIES if find_spec(name)]
 
     def free_address(self) -> tuple[str, int]:
-        with socket.socket() as probe:
-            probe.bind((ray.util.get_node_ip_address(), 0))
-            return probe.getsockname()[:2]  # type: ignore[no-any-return]
+        return ray.util.get_node_ip_address(), free_port()
 
     def run_rank(self, probe: Probe, seconds: float) -> Finding:
         """With the same defaults as the ranks of a launch."""

@@ -1,9 +1,10 @@
-"""Which network interface the ranks of a node should talk over."""
+"""Which network interface and port the ranks of a node should talk over."""
 
 import contextlib
 import ipaddress
 import os
 import re
+import socket
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,13 @@ def interface_variables(address: str) -> dict[str, str]:
         # With no "=" it is a prefix, and eth1 would match eth10. After a ":" NCCL reads a port.
         variables[_NCCL] = name.partition(":")[0] if ":" in name else f"={name}"
     return variables
+
+
+def free_port() -> int:
+    """On every address, since Torch's store listens on them all."""
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
 
 
 def interface_of(address: str) -> str | None:

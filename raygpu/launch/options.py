@@ -15,6 +15,7 @@ from raygpu.hardware.catalog import GPUType, name_words
 from raygpu.hardware.resources import Resources
 
 _LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_LONGEST_VARIABLE = 2**17
 
 
 class Keywords(TypedDict, total=False):
@@ -145,6 +146,11 @@ class Options:
                 )
             if not isinstance(value, str) or "\0" in value:
                 raise InvalidOption(f"env[{name!r}] must be a string. Convert it with str().")
+            if len(f"{name}={value}".encode(errors="replace")) >= _LONGEST_VARIABLE:
+                raise InvalidOption(
+                    f"env[{name!r}] is over 128 KiB, with which Linux starts no program. Pass it "
+                    "as an argument, or in a file."
+                )
             if name == "CUDA_VISIBLE_DEVICES":
                 raise InvalidOption(
                     "env can't set CUDA_VISIBLE_DEVICES, which each process gets from its "

@@ -5,7 +5,6 @@ import importlib.util
 import io
 import logging
 import os
-import socket
 import sys
 import time
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 import ray
 from threadpoolctl import threadpool_limits
 
+from raygpu.hardware.network import free_port
 from raygpu.remote import mlflow_hook, rank_defaults
 from raygpu.remote.environment import WorkerEnvironment
 from raygpu.remote.invoke import invoke
@@ -74,9 +74,7 @@ class Actor:
         devices = own or os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         address = ray.util.get_node_ip_address()
         has_horovod = self._rank is not None and importlib.util.find_spec("horovod") is not None
-        with socket.socket() as probe:
-            probe.bind((address, 0))
-            return Seat(address, probe.getsockname()[1], devices, has_horovod)
+        return Seat(address, free_port(), devices, has_horovod)
 
     def serve_horovod(self) -> int:
         from raygpu.remote import horovod

@@ -25,6 +25,7 @@ from raygpu.wire.redaction import Redactor
         ({"simulate": "no"}, "True or False"),
         ({"labels": {"a b": "c"}}, "labels"),
         ({"env": {"A": 1}}, r"env\['A'\] must be a string"),
+        ({"env": {"A": "é" * 2**16}}, r"env\['A'\] is over 128 KiB"),
         ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "allotment"),
     ],
 )

@@ -128,8 +128,14 @@ def test_long_and_odd_folders_and_strangers_settings_do_no_harm(home, tmp_path, 
     (tmp_path / "ray.py").write_text("raise SystemExit('the user has a file called ray.py')")
     monkeypatch.chdir(tmp_path)
     config = ROOT / "cluster_configs" / "local.yaml"
-    run = ray_launch(gpus=0, cluster=config)(lambda: os.environ["TMPDIR"]).submit()
-    assert run.result() == str(deep)
+
+    @ray_launch(gpus=0, cluster=config)
+    def look():
+        from ray.util.state import list_nodes  # which asks the dashboard
+
+        return os.environ["TMPDIR"], len(list_nodes())
+
+    assert (run := look.submit()).result() == (str(deep), 1)
     assert run.record().mlflow_run_id
     assert (deep / "home" / "mlflow.db").exists()
 

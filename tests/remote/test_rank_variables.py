@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import socket
@@ -8,7 +9,7 @@ import pytest
 import requests
 
 from raygpu import distributed
-from raygpu.hardware.network import interface_variables
+from raygpu.hardware.network import free_port, interface_variables
 from tests.support.commands import in_background, write_script
 
 # These name the launch, or configure torchrun's agent, of which there is none.
@@ -92,3 +93,10 @@ def test_horovods_store_keeps_a_value_until_it_is_withdrawn():
         assert session.get(url, timeout=10).content == b"\0address"
         session.delete(url, timeout=10)
         assert session.get(url, timeout=10).status_code == 404
+
+
+def test_the_masters_port_is_free_on_every_address():
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.2", 0))) for _ in range(200)]
+        ports = {each.getsockname()[1] for each in held}
+        assert not ports & {free_port() for _ in range(2000)}

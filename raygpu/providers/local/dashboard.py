@@ -26,7 +26,9 @@ class LazyDashboard:
         home = temp_dir / "dashboard-home"
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        with mock.patch.dict(os.environ, HOME=str(home)):
+        # Its fork server binds a socket under TMPDIR, where the user's may leave no room for the
+        # name, and would import from the working folder.
+        with mock.patch.dict(os.environ, HOME=str(home), TMPDIR=str(temp_dir), PYTHONSAFEPATH="1"):
             host, port = start().rsplit(":", 1)
         while True:
             visitor, _ = self._door.accept()

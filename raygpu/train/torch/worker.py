@@ -3,7 +3,6 @@ from its main one."""
 
 import os
 import signal
-import socket
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from raygpu.errors import ClusterError, StorageError
+from raygpu.hardware.network import free_port
 from raygpu.processes import SOURCE
 from raygpu.providers.local import notice
 from raygpu.remote import rank_defaults
@@ -54,9 +54,7 @@ class Rank:
         return ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
 
     def offer_address(self) -> dict[str, str]:
-        with socket.socket() as probe:
-            probe.bind((address := ray.util.get_node_ip_address(), 0))
-            return {"MASTER_ADDR": address, "MASTER_PORT": str(probe.getsockname()[1])}
+        return {"MASTER_ADDR": ray.util.get_node_ip_address(), "MASTER_PORT": str(free_port())}
 
     def join(self, variables: Mapping[str, str], timeout: float, gpu_share: float) -> None:
         os.environ.update(variables)
