@@ -27,7 +27,7 @@ AlsoIn = Annotated[
 
 def up(
     config: Annotated[
-        str | None, Argument(metavar="[CONFIG]", help="A config's name or path; else this machine.")
+        str | None, Argument(metavar="[CONFIG]", help="Its name or path; else the default cluster.")
     ] = None,
     gpus: Annotated[int | None, Option(metavar="N", help="How many GPUs in all.")] = None,
     gpu_type: Annotated[str | None, Option(metavar="T", help="Such as A10 or H100.")] = None,
@@ -100,12 +100,10 @@ def down(
     for name, why in failures.items():
         Messenger().say(f"Warning: cluster {name} is only forgotten, and may be running. {why}")
         shutil.rmtree(folder_of(name), ignore_errors=True)
-    names = [*(each.name for each in chosen), *unreadable, *(stray.found.name for stray in strays)]
-    report(
-        as_json,
-        {"stopped": names},
-        f"Stopped {', '.join(names)}." if names else "None was running.",
-    )
+    names = [each.name for each in chosen if each.name not in failures]
+    names += [stray.found.name for stray in strays]
+    nothing = "None was stopped." if failures else "None was running."
+    report(as_json, {"stopped": names}, f"Stopped {', '.join(names)}." if names else nothing)
 
 
 def clusters(config: AlsoIn = None, as_json: AsJson = False) -> None:
@@ -170,7 +168,7 @@ def _named(name: str | None, also_in: str | None) -> tuple[list["Cluster"], list
     if cluster := Cluster.find(name):
         return [cluster], []
     try:
-        config = Target.resolve(name).provider.recorded()
+        target = Target.resolve(name)
     except InvalidOption:
         if strays := [stray for stray in _leftovers(also_in) if stray.found.name == name]:
             return [], strays
@@ -179,7 +177,14 @@ def _named(name: str | None, also_in: str | None) -> tuple[list["Cluster"], list
             f"There is no cluster or valid config {name!r}.{suggest(name, known)} "
             "`raygpu clusters` lists those that are running."
         ) from None
-    found = [each for each in Cluster.all() if each.config == config and each.kind != "own"]
+    config, standing = target.provider.recorded(), [c for c in Cluster.all() if c.kind != "own"]
+    found = [each for each in standing if each.config == config]
+    for each in standing if not found else ():
+        if target.plain_name() in (each.name, each.name.rpartition("-")[0]):
+            raise InvalidOption(
+                f"Nothing was stopped. Cluster {each.name} was started with other settings than "
+                f"{name} has now. To stop it, run: raygpu down {each.name}"
+            )
     for other, why in Cluster.unreadable().items():
         doubt = f"cluster {other} may be of that config, and may be running. {why}"
         if not found:
@@ -221,8 +226,9 @@ def _describe_leftover(stray: "Leftover") -> dict[str, Any]:
 
 
 def _hardware(cluster: "Cluster") -> str:
-    is_simulated = any(node.simulated for node in cluster.nodes)
-    return describe_nodes(cluster.nodes) + " (simulated)" * is_simulated if cluster.nodes else "-"
+    if not cluster.nodes:
+        return "-"
+    return describe_nodes(cluster.nodes) + " (simulated)" * cluster.is_simulated
 
 
 def _when(moment: float) -> str:

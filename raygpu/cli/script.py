@@ -1,11 +1,12 @@
 """raygpu run."""
 
 import contextlib
+import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,13 +29,15 @@ Script = Annotated[Path, Argument(metavar="SCRIPT", help="A Python file or a not
 # No argument can hold a NUL, so it can mark those that the parser must take for plain words.
 _PLAIN = "\0"
 _ONLY_BEFORE_SCRIPT = ("--param", "--per-gpu", "--save")
+# As argparse, click and typer declare one.
+_DECLARED_FLAG = re.compile(r"""(?:add_argument|[oO]ption)\([^)]*?["'](--[\w-]+)["']""")
 
 
 class RunCommand(TyperCommand):
     """Some flags are raygpu's only before SCRIPT, since scripts have flags of those names."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = (each for each in self.params if isinstance(each, TyperOption))
+        options = [each for each in self.params if isinstance(each, TyperOption)]
         with_value = {flag for each in options if not each.is_flag for flag in each.opts}
         start = 0
         while start < len(args) and args[start].startswith("-"):
@@ -42,6 +45,9 @@ class RunCommand(TyperCommand):
         if args[start:] and args[start].endswith(document.SUFFIX):
             return super().parse_args(ctx, args)
         rest = [_PLAIN * (w.partition("=")[0] in _ONLY_BEFORE_SCRIPT) + w for w in args[start:]]
+        if rest and "--" not in args[:start]:
+            given = {word.partition("=")[0] for word in takewhile("--".__ne__, rest)}
+            _check_shared_flags(Path(rest[0]), given & {f for each in options for f in each.opts})
         return super().parse_args(ctx, args[:start] + rest)
 
 
@@ -72,30 +78,27 @@ def run(
     """
     argv = [str(script), *(word.removeprefix(_PLAIN) for word in arguments or [])]
     flags = ScriptFlags(where.given(), dry_run, run_ids=[])
-    try:
-        check(script, flags.overrides, params or [])
-        copy = _place_of_copy(script, save) if save is not None else None
-        _check_arguments(script, argv[1:], per_gpu)
-        if per_gpu:
-            from raygpu.cli.per_gpu import PerGPU
+    check(script, flags.overrides, params or [])
+    copy = _place_of_copy(script, save) if save is not None else None
+    _check_arguments(script, argv[1:], per_gpu)
+    if per_gpu:
+        from raygpu.cli.per_gpu import PerGPU
 
-            ranks = PerGPU(argv, params or [], where.options(may_ask=not dry_run))
-            if detach and not dry_run:
-                launching.report_detached(as_json, ranks.submission.detach())
-            else:
-                _run_and_report(lambda: ranks.exit_code(flags), flags, as_json)
-        elif detach and not dry_run:
-            from raygpu.cli import detached_script
-
-            again = run_arguments(argv, flags.overrides, params or [])
-            started = detached_script.detach(script.name, [f"--save={copy}"] * bool(copy) + again)
-            launching.report_detached(as_json, started)
+        ranks = PerGPU(argv, params or [], where.options(may_ask=not dry_run))
+        if detach and not dry_run:
+            launching.report_detached(as_json, ranks.submission.detach())
         else:
-            copy = None if dry_run else copy
-            here = partial(attached_script.exit_code, argv, params or [], flags, copy)
-            _run_and_report(here, flags, as_json)
-    except RayGPUError as error:
-        raise Exit(exits.explain(error)) from None
+            _run_and_report(lambda: ranks.exit_code(flags), flags, as_json)
+    elif detach and not dry_run:
+        from raygpu.cli import detached_script
+
+        again = run_arguments(argv, flags.overrides, params or [])
+        started = detached_script.detach(script.name, [f"--save={copy}"] * bool(copy) + again)
+        launching.report_detached(as_json, started)
+    else:
+        copy = None if dry_run else copy
+        here = partial(attached_script.exit_code, argv, params or [], flags, copy)
+        _run_and_report(here, flags, as_json)
 
 
 def check(script: Path, overrides: Mapping[str, Any], params: Sequence[str]) -> None:
@@ -151,6 +154,18 @@ def _check_arguments(script: Path, arguments: Sequence[str], per_gpu: bool) -> N
         )
 
 
+def _check_shared_flags(script: Path, taken: set[str]) -> None:
+    """`taken` are raygpu's flags that came after the script, which may declare them too."""
+    source = ""
+    with contextlib.suppress(OSError):
+        source = script.read_text(errors="replace") if script.is_file() else ""
+    for flag in sorted(taken.intersection(_DECLARED_FLAG.findall(source))):
+        fix = f"Put it before {script} for raygpu, or after -- for the script."
+        if flag == "--dry-run":  # the script would really do all that precedes its first launch
+            raise InvalidOption(f"{script} has a {flag} of its own. {fix}")
+        print(f"raygpu took {flag}, though {script} has one too. {fix}", file=sys.stderr)
+
+
 def _warn_of_late_params(script: Path, arguments: Sequence[str]) -> None:
     late = [second for first, second in pairwise(arguments) if first == "--param"]
     late += [word.removeprefix("--param=") for word in arguments if word.startswith("--param=")]
@@ -182,5 +197,7 @@ def _run_and_report(exit_code: Callable[[], int], flags: ScriptFlags, as_json: b
     except script_flags.DryRun as stop:
         launching.report_dry_run(as_json, stop.description)
         return
+    if flags.dry_run and not code:
+        print("The script ended without a launch, so --dry-run stopped nothing.", file=sys.stderr)
     conclude(code)
     raise Exit(code)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,8 @@ from raygpu.errors import InvalidOption
 
 if TYPE_CHECKING:
     from raygpu.train import XGBoost
+
+_MOST_GIGABYTES = 100_000  # more than that was meant as bytes
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class TrainerFlags(ReadingFlags):
         from raygpu.data.sources import column_names
         from raygpu.train import XGBoost
 
-        if self.memory is not None and not 0 < self.memory < math.inf:
-            raise InvalidOption(f"--memory is {self.memory:g}. It must be a number of GB above 0.")
+        if self.memory is not None and not 0 < self.memory < _MOST_GIGABYTES:
+            raise InvalidOption(f"--memory is {self.memory:g}. It must be in GB, such as 24.")
         trainer = XGBoost(
             self.data,
             self.label,

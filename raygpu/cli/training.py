@@ -10,6 +10,7 @@ from raygpu.cli import exits, launching
 from raygpu.cli.flags import with_groups
 from raygpu.cli.output import AsJson, report, stdout_reserved
 from raygpu.cli.trainer_flags import CampaignFlags, SearchFlags, TrainerFlags
+from raygpu.console import Messenger
 
 if TYPE_CHECKING:
     from raygpu.cli.training_launch import TrainingLaunch
@@ -65,6 +66,7 @@ def plan(
     command line. Nothing is trained or registered.
     """
     from raygpu.cli.training_launch import find_resumed, gpus_to_simulate
+    from raygpu.tracking.store import Store
     from raygpu.train.training import DEFAULT_TRIALS, Campaign
     from raygpu.train.xgboost.planning import make_plan
     from raygpu.tune.sweeping import checked_space
@@ -72,7 +74,11 @@ def plan(
     trainer = model.trainer()
     campaign = Campaign(search.trials, search.concurrent, flags.time_budget, flags.register)
     space = checked_space(trainer, search.ranges(trainer))
-    _, ledger = find_resumed(flags, trainer, where)
+    if flags.register:
+        Store.current().check_model_name(flags.register)
+    resume, ledger = find_resumed(flags, trainer, where)
+    if resume and not ledger:
+        Messenger().say(f"Warning: only the cluster has {resume}, so this is a new sweep's plan.")
     earlier = ledger.header() if ledger else None
     options = where.options(gpus_to_simulate(trainer, campaign, ledger))
     with tempfile.TemporaryDirectory() as scratch:

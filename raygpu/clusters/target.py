@@ -36,13 +36,16 @@ class Target:
     def resolve(cls, cluster: str | None, remote: bool = False) -> Self:
         named = configs.named_configs()
         cluster = cluster or (configs.DEFAULT if remote and configs.DEFAULT in named else None)
-        if cluster is None or cluster == THIS_MACHINE:
+        if cluster is None or (cluster == THIS_MACHINE and cluster not in named):
             return cls(THIS_MACHINE, load_provider({"provider": "local"}))
         if re.match(r"\w+://", cluster):
             provider = load_provider({"provider": "attach", "address": cluster}, "cluster")
             return cls(urlsplit(cluster).netloc, provider)
         if (path := named.get(cluster) or Path(cluster).expanduser()).is_file():
-            return cls(path.stem, configs.read_config(path))
+            provider = configs.read_config(path)
+            if cluster == THIS_MACHINE and provider.provider != "local":
+                raise InvalidOption(f'"{cluster}" means this machine, so rename {path}.')
+            return cls(path.stem, provider)
         if (running := Cluster.find(cluster)) and running.nodes:
             return cls(cluster, running.provider, running)
         known = [*named, *(each.name for each in Cluster.all())]
@@ -119,6 +122,7 @@ class Target:
         with self._turn():
             if (earlier := Cluster.find(name)) and earlier.is_running():
                 if self._is_alike(earlier) and self._fits(earlier, resources):
+                    say(f"Cluster {name} was already up, and keeps its own idle time.")
                     return earlier
                 raise ClusterError(
                     f"Cluster {name} is running with another config or other GPUs. Stop it with "

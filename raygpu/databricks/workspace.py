@@ -37,9 +37,10 @@ class Workspace:
             from databricks.sdk import WorkspaceClient
             from databricks.sdk.config import Config
         except ImportError:
-            raise RequestFailed(
-                "Databricks' SDK is not installed. Run: pip install 'raygpu[databricks]'."
-            ) from None
+            fix = "Run: pip install 'raygpu[databricks]'."
+            if settings.is_away_from_caller():  # where raygpu is only files, and pip doesn't see it
+                fix = 'Install databricks-sdk on the nodes, or launch with pip=["databricks-sdk"].'
+            raise RequestFailed(f"Databricks' SDK is not installed. {fix}") from None
         from raygpu.databricks.transport import Transport
 
         config = self._attempt(

@@ -53,7 +53,8 @@ def test_other_clusters_are_listed_surveyed_and_stopped(home, text):
     assert (type(error), "Cluster a was not stopped" in str(error)) == (FormatError, True)
     assert (Cluster.all(), list(Cluster.unreadable())) == ([], ["a"])
     assert "cluster a may be of that config" in str(invoke("down", "local").exception)
-    assert "only forgotten" in invoke("down", "a", "--forget").stderr
+    done = invoke("down", "a", "--forget")
+    assert ("only forgotten" in done.stderr, json.loads(done.stdout)) == (True, {"stopped": []})
     assert not folder_of("a").exists()
 
 
@@ -63,3 +64,11 @@ def test_a_record_of_an_unknown_provider_keeps_no_other_cluster_running(home):
     assert invoke("clusters").exit_code == 0
     assert "Cluster a was not stopped" in str(invoke("down", "--all").exception)
     assert [cluster.name for cluster in Cluster.all()] == ["a"]
+
+
+@pytest.mark.parametrize("name", ["lab", "lab-3fa0"])
+def test_a_config_that_was_edited_names_the_cluster_that_it_started(home, tmp_path, name):
+    record_cluster(name)
+    put(config := tmp_path / "lab.yaml", "{provider: local, labels: {team: new}}")
+    assert f"raygpu down {name}" in str(invoke("down", str(config)).exception)
+    assert folder_of(name).exists()

@@ -22,9 +22,9 @@ from tests.support.tracking import children, client_for, refusing_socket
 ROWS = with_label(customers(), "churn")
 
 
-def refusal(*arguments):
+def refusal(*arguments, code=2):
     done = raygpu(*arguments, check=False)
-    assert done.returncode in (2, 70)
+    assert done.returncode == code
     assert (done.stdout, "Traceback" in done.stderr) == ("", False)
     return done.stderr
 
@@ -36,7 +36,7 @@ def stored_anywhere(home, secret):
 def test_a_generated_table_is_inspected_copied_and_removed(home, tmp_path):
     written = raygpu_json("generate", "main.dev.t", "--rows", 9, "--columns", 1, "--labels", 3)
     assert (written["format"], written["path"]) == ("delta", f"{home}/volumes/main/dev/tables/t")
-    assert "--overwrite" in refusal("generate", "main.dev.t")
+    assert "--overwrite" in refusal("generate", "main.dev.t", code=70)
     raygpu("volumes", "create", "main.dev.copies")
     raygpu("volumes", "cp", "main.dev.t", "/Volumes/main/dev/copies")
     columns = [
@@ -81,7 +81,7 @@ def test_a_sweep_reads_from_checkpoints_to_and_resumes_from_s3(home, bucket, mon
 
     with monkeypatch.context() as patch:
         patch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
-        message = refusal(*command, "--resume", ledger.id)
+        message = refusal(*command, "--resume", ledger.id, code=70)
     assert "access was refused" in message
     assert "AWS_SECRET_ACCESS_KEY" in message
     assert "a-wrong-secret" not in message
@@ -102,4 +102,4 @@ def test_a_missing_bucket_or_server_is_named(home, bucket, monkeypatch):
         assert f"There is no file or folder {missing}" in refusal("inspect", missing)
     with refusing_socket() as closed:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        assert "that the store can be reached" in refusal("inspect", f"{bucket}/none")
+        assert "that the store can be reached" in refusal("inspect", f"{bucket}/none", code=70)

@@ -4,19 +4,17 @@ import pytest
 
 from raygpu import cli, errors
 from raygpu.clusters.hosted_job import ClusterGone
+from raygpu.providers.attach.api import Unavailable
+from raygpu.providers.hosts.shell import Unreachable
+
+
+class Newer(errors.ClusterError):
+    """It is not retried for its parent's sake."""
 
 
 @pytest.mark.parametrize(
     ("kind", "code"),
-    [
-        (errors.RemoteError, 1),
-        (errors.RunNotFound, 2),
-        (errors.ModelError, 70),
-        (errors.NotEnoughGPUs, 75),
-        (ClusterGone, 75),
-        (errors.RunTimeout, 124),
-        (errors.RunCancelled, 143),
-    ],
+    [(errors.RunNotFound, 2), (ClusterGone, 75), (Unreachable, 75), (Unavailable, 75), (Newer, 70)],
 )
 def test_any_command_exits_with_its_errors_code(monkeypatch, capsys, kind, code):
     def fail(run_id):

@@ -8,6 +8,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from raygpu.cli import app
+from raygpu.errors import InvalidOption
 from raygpu.train.ledger import Ledger
 
 
@@ -43,3 +44,13 @@ def test_a_resumed_sweep_keeps_its_workers(ask, monkeypatch):
     monkeypatch.setattr(Ledger, "find", lambda *_: ledger)
     plan = ask("plan", "--resume", "earlier", "--concurrent", "2")
     assert (plan["gpus"], plan["workers"], plan["concurrent"]) == (4, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--memory=16e9", "in GB"), ("--memory=inf", "in GB"), ("--register=a@b", "a@b")],
+)
+def test_it_refuses_what_sweep_does(ask, flag, message):
+    for command in ("plan", "sweep"):
+        with pytest.raises(InvalidOption, match=message):
+            ask(command, flag)

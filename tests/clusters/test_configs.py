@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 
 import pytest
@@ -34,6 +35,16 @@ def test_remote_means_the_config_named_default(home, tmp_path, monkeypatch):
     (home / "cluster_configs" / "default.yaml").write_text("{provider: ssh, hosts: [a]}")
     kinds = [Target.resolve(None, remote).provider.provider for remote in (True, False)]
     assert kinds == ["ssh", "local"]
+
+
+def test_a_config_named_local_is_read_and_must_be_of_this_machine(home):
+    (home / "cluster_configs").mkdir(parents=True)
+    (path := home / "cluster_configs" / "local.yaml").write_text("{provider: local, simulate: on}")
+    with contextlib.chdir(home):
+        assert [Target.resolve(name).provider.simulate for name in ("local", None)] == [True, False]
+        path.write_text("{provider: ssh, hosts: [a]}")
+        with pytest.raises(InvalidOption, match="means this machine, so rename"):
+            Target.resolve("local")
 
 
 @pytest.mark.parametrize(

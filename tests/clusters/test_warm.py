@@ -8,14 +8,9 @@ import ray
 from raygpu import ray_launch
 from raygpu.clusters.cluster import Cluster
 from raygpu.errors import RunLost
-from tests.support.commands import eventually, processes_of, raygpu, raygpu_json
+from tests.support.commands import eventually, raygpu, raygpu_json
 
-
-@pytest.fixture(autouse=True)
-def nothing_left(home):
-    yield
-    raygpu("down", "--all")
-    eventually(lambda: all(each.pid == os.getpid() for each in processes_of(home)), 15)
+pytestmark = pytest.mark.usefixtures("nothing_left")
 
 
 def test_a_warm_cluster_serves_each_call_its_own_variables_and_stops_when_idle(monkeypatch):
@@ -51,6 +46,7 @@ def test_a_warm_cluster_on_which_a_run_was_lost_is_replaced(tmp_path):
 def test_up_and_down(home):
     cluster = raygpu_json("up", "--gpus", 2, "--gpu-type", "T4", "--simulate")
     assert raygpu_json("clusters") == [cluster] == [raygpu_json("up", "--simulate")]
+    assert "keeps its own idle time" in raygpu("up", "--simulate", "--idle", 9).stderr
     assert "running with another" in raygpu("up", "--gpus", 3, "--simulate", check=False).stderr
     door = json.loads((home / "clusters" / "local" / "door.json").read_text())
     with socket.create_connection((door["host"], door["port"]), 30) as stranger:

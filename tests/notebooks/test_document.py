@@ -89,5 +89,5 @@ def test_mistakes_are_refused_before_any_cell_runs(notebook, home, flags, messag
     path = notebook("n = 1\nopen('ran', 'w')")
     path.with_name("link.ipynb").symlink_to(path)
     done = CliRunner().invoke(app, ["run", str(path), *flags])
-    assert (done.exit_code, message in done.stderr) == (2, True)
+    assert (type(done.exception), message in str(done.exception)) == (InvalidOption, True)
     assert not path.with_name("ran").exists()
