@@ -18,6 +18,9 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not visible_gpus():
         pytest.skip("needs an NVIDIA GPU")
+    programs = (name for mark in item.iter_markers("needs") for name in mark.args)
+    if missing := [name for name in programs if not shutil.which(name)]:
+        pytest.skip(f"needs {', '.join(missing)}")
 
 
 @pytest.fixture

@@ -180,7 +180,8 @@ def _named(name: str | None, also_in: str | None) -> tuple[list["Cluster"], list
     config, standing = target.provider.recorded(), [c for c in Cluster.all() if c.kind != "own"]
     found = [each for each in standing if each.config == config]
     for each in standing if not found else ():
-        if target.plain_name() in (each.name, each.name.rpartition("-")[0]):
+        stem = each.name.rpartition("-")[0] if each.kind == "warm" else each.name
+        if stem == target.plain_name():
             raise InvalidOption(
                 f"Nothing was stopped. Cluster {each.name} was started with other settings than "
                 f"{name} has now. To stop it, run: raygpu down {each.name}"

@@ -17,7 +17,7 @@ _CANCEL_SECONDS = 25
 
 def detach(name: str, arguments: Sequence[str]) -> Run[None]:
     """`arguments` are those of `raygpu run`."""
-    options, identity = Options(gpus=0, track=False, cluster="local"), Identity(name)
+    options, identity = Options(gpus=0, track=False), Identity(name)
     return Submission(_run, (arguments,), {}, "script", options, identity).detach()
 
 

@@ -159,7 +159,10 @@ def _check_shared_flags(script: Path, taken: set[str]) -> None:
     source = ""
     with contextlib.suppress(OSError):
         source = script.read_text(errors="replace") if script.is_file() else ""
-    for flag in sorted(taken.intersection(_DECLARED_FLAG.findall(source))):
+    declared = set(_DECLARED_FLAG.findall(source))
+    if "typer" in source:  # which makes a flag of each parameter
+        declared |= {f"--{name.replace('_', '-')}" for name in re.findall(r"(\w+)\s*:", source)}
+    for flag in sorted(taken & declared):
         fix = f"Put it before {script} for raygpu, or after -- for the script."
         if flag == "--dry-run":  # the script would really do all that precedes its first launch
             raise InvalidOption(f"{script} has a {flag} of its own. {fix}")

@@ -54,7 +54,9 @@ class Submission:
         """`only_files` travel to another machine in place of the working folder."""
         options = self._options = options.updated(script_flags.current.overrides)
         self._only_files = only_files
-        self._target = Target.resolve(options.cluster_name(), options.remote)
+        # A detached script stays on this machine, whatever the configs and variables say.
+        cluster = None if mode == "script" else options.cluster_name()
+        self._target = Target.resolve(cluster, options.remote)
         requirements = read_requirements(options.pip)
         self._identity = identity or Identity(getattr(function, "__name__", "function"))
         self._call = Call(

@@ -24,8 +24,8 @@ def put(path, text):
     path.write_text(text)
 
 
-def record_cluster(name, provider="local"):
-    fields = {"config": {"provider": provider}, "identity": {}, "kind": "up", "nodes": []}
+def record_cluster(name, provider="local", kind="up"):
+    fields = {"config": {"provider": provider}, "identity": {}, "kind": kind, "nodes": []}
     put(folder_of(name) / "cluster.json", json.dumps({"format": 1, **fields}))
 
 
@@ -66,9 +66,11 @@ def test_a_record_of_an_unknown_provider_keeps_no_other_cluster_running(home):
     assert [cluster.name for cluster in Cluster.all()] == ["a"]
 
 
-@pytest.mark.parametrize("name", ["lab", "lab-3fa0"])
-def test_a_config_that_was_edited_names_the_cluster_that_it_started(home, tmp_path, name):
-    record_cluster(name)
+@pytest.mark.parametrize(("name", "kind"), [("lab", "up"), ("lab-3fa0", "warm")])
+def test_a_config_that_was_edited_names_the_cluster_that_it_started(home, tmp_path, name, kind):
     put(config := tmp_path / "lab.yaml", "{provider: local, labels: {team: new}}")
+    record_cluster("lab-big")
+    assert json.loads(invoke("down", str(config)).stdout) == {"stopped": []}
+    record_cluster(name, kind=kind)
     assert f"raygpu down {name}" in str(invoke("down", str(config)).exception)
     assert folder_of(name).exists()

@@ -31,3 +31,5 @@ def test_a_script_is_not_run_without_its_own_dry_run(script):
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "has a --dry-run of its own" in refused.stderr
     assert "ended without a launch" in raygpu("run", "--dry-run", script).stderr
+    script.write_text("import typer\ndef main(dry_run: bool = False): ...\ntyper.run(main)")
+    assert "of its own" in raygpu("run", script, "--dry-run", check=False).stderr

@@ -14,6 +14,7 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
+@pytest.mark.needs("git")
 def test_the_files_are_those_that_git_would_keep(tmp_path):
     rules = {".gitignore": "\ufeff*.log\r\n/app/top\r\nbuild/\r\n", "app/a/.gitignore": "!keep.log"}
     names = [

@@ -209,6 +209,11 @@ def test_what_cannot_train_is_refused(options, error, message):
         fit("churn", **options)
 
 
+def test_a_rehearsal_refuses_trees_that_a_gpu_cannot_grow():
+    with pytest.raises(InvalidOption, match="takes one worker, no categories"):
+        fit("tier", params={"multi_strategy": "multi_output_tree"}, workers=2)
+
+
 def test_cuda_without_a_gpu_is_an_error_unless_simulating(tmp_path):
     trainer = XGBoost(with_label(TRAIN, "churn"), "churn", params={"device": "cuda"})
     options = {"trials": 1, "concurrent": None, "workers": None, "searched": {}, "gpus": 0}

@@ -62,7 +62,7 @@ class Job:
         from raygpu.clusters import configs, target
 
         cluster = self.overrides.get("cluster")
-        if cluster is None:
+        if cluster in (None, target.THIS_MACHINE):
             return None
         if target.Target.resolve(cluster).running:
             raise InvalidOption(

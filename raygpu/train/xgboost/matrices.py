@@ -42,6 +42,8 @@ def load(assignment: Assignment, max_bin: int | None) -> Matrices:
         return Matrices(train, validation)
     kind = xgboost.ExtMemQuantileDMatrix if assignment.external_memory else xgboost.QuantileDMatrix
     options: dict[str, Any] = {"max_bin": max_bin, "enable_categorical": True}
+    if assignment.external_memory and assignment.bins_on_gpu:
+        options["cache_host_ratio"] = 1.0  # or each worker keeps up to half of its GPU as a cache
     source = _source(assignment, assignment.train)
     train = kind(_Feed(assignment, source), ref=_bins(assignment, source, max_bin), **options)
     del source

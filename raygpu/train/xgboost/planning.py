@@ -69,10 +69,6 @@ def make_plan(
     is_rehearsal = allotment.is_rehearsal(nodes, gpus)
     pool = _pool(trainer, nodes, gpus, is_rehearsal)
     values = {**{k: [v] for k, v in trainer.params.items()}, **searched}
-    if pool.gpus and "exact" in values.get("tree_method", ()):
-        raise InvalidOption(
-            'XGBoost has no tree_method="exact" for GPUs. Use "hist", or set device="cpu".'
-        )
     data = prepare(trainer.data, scratch)
     chosen = metrics.choose(data.task, trainer.metrics)
     _check_against_data(trainer, data, chosen, searched)
@@ -90,6 +86,8 @@ def make_plan(
             f"{sizing.workers} workers can't share {len(data.train)} training and "
             f"{len(data.validation)} validation rows. Use fewer workers."
         )
+    if pool.gpus:
+        _check_for_gpus(values, data, sizing.workers)
     return Plan(data, chosen, pool, sizing, "cuda" if pool.gpus and not is_rehearsal else "cpu")
 
 
@@ -122,6 +120,22 @@ def _check_against_data(
             "Give other rows, or choose logloss as the metric."
         )
     params.for_booster(trainer.params, data.task, classes, data.encoding.names, 0)
+
+
+def _check_for_gpus(values: Searched, data: Prepared, workers: int) -> None:
+    """Also in a rehearsal, which would pass."""
+    if "exact" in values.get("tree_method", ()):
+        raise InvalidOption(
+            'XGBoost has no tree_method="exact" for GPUs. Use "hist", or set device="cpu".'
+        )
+    if data.task == "multiclass" and "multi_output_tree" in values.get("multi_strategy", ()):
+        has_categories = any(each.kind == "category" for each in data.encoding.features)
+        has_constraints = {"monotone_constraints", "interaction_constraints"} & set(values)
+        if workers > 1 or has_categories or has_constraints:
+            raise InvalidOption(
+                'On a GPU, multi_strategy="multi_output_tree" takes one worker, no categories '
+                'and no constraints. Leave it out, or set device="cpu".'
+            )
 
 
 def _shape(data: Prepared, values: Searched) -> Shape:

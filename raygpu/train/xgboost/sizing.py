@@ -15,6 +15,8 @@ _UNKNOWN_GPU_MEMORY = 16 * 10**9
 # A process with its libraries and one block of rows; a CUDA context with NCCL's buffers.
 _HOST_OVERHEAD = 350 * 10**6
 _GPU_OVERHEAD = 10**9
+# XGBoost fetches up to three pages from external memory ahead, each a 16th of the GPU.
+_PAGES_SHARE = 3 / 16
 _MOST_CACHED_NODES = 2**12
 _ROWS_PER_NODE = 16
 
@@ -38,9 +40,15 @@ class Shape:
         bins = self.bins if self.has_missing else self.max_bin
         if on_gpu:
             return self.rows * self.columns * math.ceil(math.log2(bins + 1)) / 8
-        by_column = 1 if self.max_bin <= 256 else 2
-        by_row = 4 if self.has_missing else by_column
-        return self.rows * self.columns * (by_row + by_column + 0.2)
+        return self.index_bytes() + self.rows * self.columns * (self._bin_bytes + 0.2)
+
+    def index_bytes(self) -> float:
+        """The bins by row, as a CPU makes them."""
+        return self.rows * self.columns * (4 if self.has_missing else self._bin_bytes)
+
+    @property
+    def _bin_bytes(self) -> int:
+        return 1 if self.max_bin <= 256 else 2
 
     def row_bytes(self) -> float:
         """Labels, weights, gradients, predictions and each row's node, which stay in memory."""
@@ -141,16 +149,28 @@ def size(
                 # Past one worker per core, more trials at once only take turns.
                 useful = max(1, max(pool.cores, pool.gpus) // count)
                 at_once = min(concurrent or useful, room, trials)
-                needed = shape.worker_bytes(count, bool(pool.gpus), external=external)
+                needed = _peak(shape, pool, count, external)
                 return Sizing(count, at_once, external, needed, pool.memory)
     raise _refusal(shape, pool, counts[-1], free_disk)
+
+
+def _peak(shape: Shape, pool: Pool, workers: int, external: bool) -> int:
+    """What a worker holds, and on a GPU also the bins that are on their way there."""
+    held = shape.worker_bytes(workers, bool(pool.gpus), external=external)
+    if not (pool.gpus and shape.is_binned):
+        return held
+    if external:
+        pages = _PAGES_SHARE * max(n.gpu_memory or _UNKNOWN_GPU_MEMORY for n in pool.nodes)
+        return held + int(min(pages, shape.matrix_bytes(on_gpu=True) / workers))
+    # XGBoost copies a CPU's bins to the GPU whole, with 8 bytes a row, before it packs them.
+    return held + (0 if pool.has_cupy else int(shape.index_bytes() + 8 * shape.rows) // workers)
 
 
 def _room(shape: Shape, pool: Pool, workers: int, external: bool, free_disk: int) -> int:
     """How many trials of this many workers fit at once."""
     if external and not shape.is_binned:
         return 0
-    per_unit = pool.memory // shape.worker_bytes(workers, bool(pool.gpus), external=external)
+    per_unit = pool.memory // _peak(shape, pool, workers, external)
     if pool.gpus:
         # NCCL wants a GPU to itself for each of a trial's workers.
         per_unit = min(per_unit, MOST_TRIALS_PER_GPU if workers == 1 else 1)
@@ -168,7 +188,7 @@ def _room(shape: Shape, pool: Pool, workers: int, external: bool, free_disk: int
 
 def _refusal(shape: Shape, pool: Pool, workers: int, free_disk: int) -> NotEnoughMemory:
     on_gpu = bool(pool.gpus)
-    whole, least = (shape.worker_bytes(workers, on_gpu, external=e) for e in (False, True))
+    whole, least = (_peak(shape, pool, workers, external) for external in (False, True))
     outside = "host memory" if on_gpu and not pool.is_simulated else "disk"
     spare = pool.host_memory if outside != "disk" else free_disk
     on_host = ""

@@ -82,6 +82,7 @@ def test_the_head_removes_its_group(manager, monkeypatch, tmp_path):
     assert not manager.groups
 
 
+@pytest.mark.needs("ssh", "rsync")
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -99,6 +100,7 @@ def test_a_refusal_is_explained_and_leaves_nothing(manager, start, fault, messag
     assert (manager.groups, Cluster.all()) == ({}, [])
 
 
+@pytest.mark.needs("ssh", "rsync")
 def test_missing_credentials_are_explained(manager, start, monkeypatch):
     monkeypatch.delenv("AZURE_CLIENT_ID", raising=False)
     nobody = ChainedTokenCredential(EnvironmentCredential())

@@ -60,6 +60,7 @@ def test_the_head_removes_its_workers_and_then_itself(engine, monkeypatch, tmp_p
     assert not load_provider(GCP | {"zone": "us-central1-b"}).tagged()
 
 
+@pytest.mark.needs("ssh", "rsync")
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -76,6 +77,7 @@ def test_a_refusal_is_explained_and_leaves_nothing(engine, start, fault, message
     assert (engine.left(), Cluster.all()) == ([], [])
 
 
+@pytest.mark.needs("ssh", "rsync")
 def test_missing_credentials_are_explained(start, monkeypatch, tmp_path):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "absent.json"))
     with pytest.raises(ClusterError, match=r"(?s)missing or were refused.*not found.*gcloud"):

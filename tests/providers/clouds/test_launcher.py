@@ -16,6 +16,7 @@ def test_only_a_profile_that_ec2_has_not_yet_heard_of_is_waited_for(monkeypatch)
         launcher._launch({"provider": {}})
 
 
+@pytest.mark.needs("ssh")
 def test_ssh_reads_the_clusters_own_files_from_a_folder_of_any_name(tmp_path):
     (folder := tmp_path / 'a "b" c').mkdir()
     assert access.new_key(folder).startswith("ssh-ed25519 ")
