@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from raygpu import settings
-from raygpu.errors import FormatError, RayGPUError
+from raygpu.errors import ClusterError, FormatError, RayGPUError
 from raygpu.hardware.nodes import Node
 from raygpu.hardware.resources import Resources
 from raygpu.processes import ProcessId
@@ -123,13 +124,21 @@ class Cluster:
     def is_simulated(self) -> bool:
         return all(node.simulated for node in self.nodes)
 
+    @property
+    def is_another_machines(self) -> bool:
+        """Machines may share a home, and one can't see the processes that hold another's."""
+        return self.identity.get("machine") not in (None, socket.gethostname())
+
     def connect(self) -> AbstractContextManager[Endpoint]:
+        self._check_machine()
         return self.provider.connect(self.folder)
 
     def is_running(self) -> bool:
+        self._check_machine()
         return self.provider.is_running(self.folder)
 
     def down(self) -> None:
+        self._check_machine()
         self.provider.down(self.folder)
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -152,6 +161,13 @@ class Cluster:
 
     def run_ids(self) -> list[str]:
         return sorted(path.stem for path in self.folder.glob("*.run"))
+
+    def _check_machine(self) -> None:
+        if self.is_another_machines:
+            raise ClusterError(
+                f"Cluster {self.name} was started on {self.identity['machine']}, and can be used "
+                "or stopped only from there. For one of this machine, give another --name."
+            )
 
     def _begin_idling(self) -> None:
         with self.connect() as endpoint, contextlib.suppress(LinkBroken):

@@ -139,7 +139,8 @@ class Target:
 
     def _warm(self) -> list[Cluster]:
         config = self.provider.recorded()
-        return [c for c in Cluster.all() if c.kind != "own" and c.nodes and c.config == config]
+        alike = (c for c in Cluster.all() if c.config == config and not c.is_another_machines)
+        return [cluster for cluster in alike if cluster.kind != "own" and cluster.nodes]
 
     def _is_alike(self, cluster: Cluster) -> bool:
         config = self.provider.recorded()

@@ -14,18 +14,24 @@ def usable_cores() -> int:
     """The least of CPU affinity, the cgroup's quota and Slurm's allotment."""
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [float(affinity or 1), *_cpu_quotas()]
-    for variable in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
-        if os.environ.get(variable, "").isdigit():
-            limits.append(int(os.environ[variable]))
+    limits += filter(None, map(_variable, ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")))
     return max(1, int(min(limits)))
 
 
 def usable_memory() -> int:
-    """Bytes that are free now, or the cgroup's limit where that is less."""
+    """Bytes that are free now, or the cgroup's limit or Slurm's allotment where that is less."""
     limits = [psutil.virtual_memory().available]
+    # A site may enforce it with no cgroup. 0 stands for all of the node's.
+    per_cpu = _variable("SLURM_MEM_PER_CPU") * _variable("SLURM_CPUS_ON_NODE")
+    if megabytes := _variable("SLURM_MEM_PER_NODE") or per_cpu:
+        limits.append(megabytes * 2**20)
     for folder in _cgroup_folders("memory"):
         limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
     return min(limits)
+
+
+def _variable(name: str) -> int:
+    return int(text) if (text := os.environ.get(name, "")).isdigit() else 0
 
 
 def _cpu_quotas() -> Iterator[float]:

@@ -34,6 +34,15 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def bypass_proxy(address: str) -> None:
+    """Add to `no_proxy`, if this process has a proxy."""
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
+        listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+        if listed != "*":
+            hosts = dict.fromkeys(filter(None, [*listed.split(","), address]))
+            os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join(hosts)))
+
+
 def interface_of(address: str) -> str | None:
     """None for an address that this machine doesn't hold, as behind NAT."""
     held = {a.address: name for name, found in psutil.net_if_addrs().items() for a in found}

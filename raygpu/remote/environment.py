@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from raygpu import settings
 from raygpu.errors import ClusterError
+from raygpu.hardware.network import bypass_proxy
 from raygpu.processes import SOURCE
 from raygpu.remote import mlflow_hook
 from raygpu.storage import locks
@@ -31,6 +32,7 @@ class WorkerEnvironment:
     shipment: Shipment | None
     programs: str | None  # goes first on the PATH
     late_packages: list[str] = field(repr=False)  # for a node that joins while the run goes on
+    head: str
 
     @classmethod
     def of(cls, call: Call) -> Self:
@@ -47,12 +49,17 @@ class WorkerEnvironment:
             variables["PYTHONPATH"] = f"{site}:{variables.get('PYTHONPATH', '${PYTHONPATH}')}"
             paths = [*paths[:1], site, *paths[1:]]
         late = call.pip if settings.fleet() else []
-        return cls(variables, call.unset, call.working_dir, paths, call.shipment, programs, late)
+        head = variables.get("RAY_ADDRESS", "").rpartition(":")[0]
+        return cls(
+            variables, call.unset, call.working_dir, paths, call.shipment, programs, late, head
+        )
 
     def apply(self) -> None:
         for name in self.unset:
             os.environ.pop(name, None)
         os.environ.update({k: v for k, v in self.variables.items() if not _is_expanded(k, v)})
+        if self.head:  # which serves Ray's state API and the relay to the caller's MLflow
+            bypass_proxy(self.head)
         if self.programs:
             os.environ["PATH"] = f"{self.programs}:{os.environ.get('PATH', os.defpath)}"
         if self.shipment:

@@ -7,6 +7,7 @@ import fcntl
 from pathlib import Path
 from typing import BinaryIO
 
+from raygpu.errors import StorageError
 from raygpu.processes import wait_until
 
 
@@ -33,4 +34,9 @@ def _try_lock(file: BinaryIO, mode: int) -> bool:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:  # as on Lustre without its flock option, or NFS with no lock daemon
+        raise StorageError(
+            f"{file.name} can't be locked: {error.strerror}. Set RAYGPU_HOME, or `home` in the "
+            "cluster's config, to a folder on a disk that has file locks."
+        ) from None
     return True

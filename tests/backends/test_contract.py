@@ -155,7 +155,8 @@ def test_an_exception_returns_as_itself_and_a_secret_is_kept_nowhere(running, be
 
 
 def test_mlflow_calls_on_every_node_reach_the_callers_store(running, tmp_path):
-    @distributed(gpus=2, nodes=2)
+    # Nothing listens there, in a namespace that is the test's own.
+    @distributed(gpus=2, nodes=2, env={"http_proxy": "http://127.0.0.1:1"})
     def log():
         import mlflow
 

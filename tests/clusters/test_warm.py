@@ -4,10 +4,14 @@ import socket
 
 import pytest
 import ray
+from typer.testing import CliRunner
 
 from raygpu import ray_launch
+from raygpu.cli import app
 from raygpu.clusters.cluster import Cluster
+from raygpu.clusters.target import Target
 from raygpu.errors import RunLost
+from raygpu.processes import ProcessId
 from tests.support.commands import eventually, raygpu, raygpu_json
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
@@ -77,3 +81,19 @@ def test_only_a_lost_run_is_retried_and_only_so_often(tmp_path):
     with pytest.raises(ZeroDivisionError):
         die.distributed("raise")
     assert [(tmp_path / how).read_text() for how in ("crash", "raise")] == ["xx", "x"]
+
+
+def test_a_machine_that_shares_the_home_leaves_anothers_cluster_alone(monkeypatch):
+    @ray_launch(simulate=True, track=False, keep_warm=600)
+    def launch():
+        return os.environ["RAY_ADDRESS"]
+
+    first = launch.distributed()
+    (cluster,) = Cluster.all()
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "another")
+        patch.setattr(ProcessId, "find", lambda _: None)  # its processes aren't seen from there
+        assert "unreachable" in CliRunner().invoke(app, ["clusters"]).stdout
+        assert "only from there" in str(CliRunner().invoke(app, ["down", cluster.name]).exception)
+        assert not Target.resolve(None)._warm()
+    assert launch.distributed() == first

@@ -39,3 +39,12 @@ def test_cgroup_version_1(cgroups):
 def test_slurms_allotment_binds(cgroups, monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "12")
     assert host.usable_cores() == 12
+
+
+@pytest.mark.parametrize(
+    "variables", [{"MEM_PER_NODE": "12"}, {"MEM_PER_CPU": "3", "CPUS_ON_NODE": "4"}]
+)
+def test_slurms_memory_binds_with_no_cgroup(cgroups, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert host.usable_memory() == 12 * 2**20

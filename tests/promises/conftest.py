@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,5 +46,6 @@ def sample(copied, home, monkeypatch):
     monkeypatch.setenv("RAYGPU_HOME", str(copied.folder / "home"))
     monkeypatch.setenv("MPLCONFIGDIR", str(home))  # `report` would set it, and leave it set
     monkeypatch.setattr(sys, "path", [*sys.path])  # a model adds its code to it
+    monkeypatch.setattr(socket, "gethostname", lambda: "localhost")  # where they were made
     monkeypatch.chdir(copied.folder)
     return copied

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import stat
 import threading
 from pathlib import Path
@@ -21,7 +22,7 @@ from tests.support.commands import (
     script_json,
     write_script,
 )
-from tests.support.tracking import client_for
+from tests.support.tracking import client_for, refusing_socket
 
 # Every Python process loads this. It stops an attempt to leave the machine, and records it.
 WATCHDOG = """
@@ -118,12 +119,18 @@ def test_two_launches_at_once_each_have_loopback_ports_and_a_private_token(home,
     assert not any(map(os.path.exists, temp_dirs))
 
 
-def test_long_and_odd_folders_and_strangers_settings_do_no_harm(home, tmp_path, monkeypatch):
+def test_odd_folders_and_strangers_settings_do_no_harm(home, tmp_path, monkeypatch, request):
+    request.addfinalizer((refusing := refusing_socket()).close)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limits[1]))
     deep = tmp_path / ("long name, 100% odd? #" + "x" * 200)
     deep.mkdir()
     monkeypatch.setenv("TMPDIR", str(deep))
     monkeypatch.setenv("RAYGPU_HOME", str(deep / "home"))
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{refusing.getsockname()[1]}")
+    monkeypatch.setenv("no_proxy", "example.org")
     monkeypatch.setenv("RAY_AUTH_TOKEN", "another cluster's")
     (tmp_path / "ray.py").write_text("raise SystemExit('the user has a file called ray.py')")
     monkeypatch.chdir(tmp_path)
@@ -133,9 +140,10 @@ def test_long_and_odd_folders_and_strangers_settings_do_no_harm(home, tmp_path, 
     def look():
         from ray.util.state import list_nodes  # which asks the dashboard
 
-        return os.environ["TMPDIR"], len(list_nodes())
+        open_files, _ = psutil.Process().parent().rlimit(resource.RLIMIT_NOFILE)  # the raylet's
+        return os.environ["TMPDIR"], len(list_nodes()), open_files
 
-    assert (run := look.submit()).result() == (str(deep), 1)
+    assert (run := look.submit()).result() == (str(deep), 1, min(limits[1], 2**16))
     assert run.record().mlflow_run_id
     assert (deep / "home" / "mlflow.db").exists()
 

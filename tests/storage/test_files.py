@@ -1,6 +1,9 @@
+import errno
+from unittest import mock
+
 import pytest
 
-from raygpu.errors import FormatError
+from raygpu.errors import FormatError, StorageError
 from raygpu.storage import files, locks
 
 
@@ -34,3 +37,11 @@ def test_a_lock_has_one_holder_until_it_is_closed(tmp_path):
         assert locks.is_held(path)
         assert locks.acquire(path) is None
     assert not locks.is_held(path)
+
+
+def test_a_disk_without_locks_is_named(tmp_path):
+    with (
+        mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")),
+        pytest.raises(StorageError, match=r"lock can't be locked.*RAYGPU_HOME"),
+    ):
+        locks.acquire(tmp_path / "lock")

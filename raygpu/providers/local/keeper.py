@@ -4,6 +4,7 @@ stopped, or when its owner, its agent, its Ray or the cluster's head is gone."""
 import contextlib
 import ctypes
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -35,6 +36,7 @@ _HEAD_POLL_SECONDS = 2
 _AGENT_SECONDS = 60
 _TIDY_SECONDS = 15
 _HEALTH_CHECK_SECONDS = 13  # Ray waits 10 for a node's answer, and 3 before it asks again
+_OPEN_FILES = 2**16
 _OBJECT_STORE_SHARE = 0.3
 _SMALLEST_OBJECT_STORE = 80 * 2**20
 
@@ -44,6 +46,7 @@ def main(folder: Path) -> None:
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     adopt_orphans()
+    _allow_many_open_files()
     paths = ClusterFiles(folder)
     state = replace(paths.read(), keeper=asdict(ProcessId.of(os.getpid())))
     paths.write(state)
@@ -71,6 +74,12 @@ def main(folder: Path) -> None:
     if not (owner.find() if owner else is_told):
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _allow_many_open_files() -> None:
+    """As `ray.init` would. Ray has some for each worker, and a login often allows only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _start(paths: ClusterFiles, state: State, stop: threading.Event, vital: set[int]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,7 +32,8 @@ class LocalProvider(Provider):
 
     def identity(self) -> dict[str, Any]:
         devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return {**super().identity(), "python": sys.prefix, "devices": devices}
+        here = {"machine": socket.gethostname(), "python": sys.prefix, "devices": devices}
+        return super().identity() | here
 
     def available_gpus(self, gpu_type: str | None) -> int:
         return sum(matches(gpu_type, gpu.name) for gpu in visible_gpus())

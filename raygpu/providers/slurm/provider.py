@@ -128,7 +128,10 @@ class SlurmProvider(ShellProvider):
             order={**order, "token": secrets.token_hex(32)},
             clusters=clusters,
         )
-        return config._wait_for_nodes(_handle(folder), len(shares), say)
+        nodes = config._wait_for_nodes(_handle(folder), len(shares), say)
+        if not self.cpus_per_node and any(n.cpus < n.gpus and not n.simulated for n in nodes):
+            say("Warning: Slurm gave a node fewer cores than GPUs. Set `cpus_per_node`.")
+        return nodes
 
     @contextlib.contextmanager
     def connect(self, folder: Path) -> Iterator[Endpoint]:

@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import secrets
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -101,7 +102,8 @@ class SparkProvider(Provider):
         return self.simulate or resources.simulate
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "application": self._session and self._session.application}
+        application = self._session and self._session.application
+        return super().identity() | {"machine": socket.gethostname(), "application": application}
 
     def available_gpus(self, gpu_type: str | None) -> int:
         """One executor's. Spark is shared, so more must be asked for."""
