@@ -86,8 +86,9 @@ def down(
     for stray in strays:
         stray.remove()
     for each in chosen:
-        _cancel_runs(each)
         try:
+            if not each.is_another_machines:
+                _cancel_runs(each)
             each.down()
         except RayGPUError as error:
             failures[each.name] = error
@@ -177,7 +178,8 @@ def _named(name: str | None, also_in: str | None) -> tuple[list["Cluster"], list
             f"There is no cluster or valid config {name!r}.{suggest(name, known)} "
             "`raygpu clusters` lists those that are running."
         ) from None
-    config, standing = target.provider.recorded(), [c for c in Cluster.all() if c.kind != "own"]
+    config = target.provider.recorded()
+    standing = [c for c in Cluster.all() if c.kind != "own" and not c.is_another_machines]
     found = [each for each in standing if each.config == config]
     for each in standing if not found else ():
         stem = each.name.rpartition("-")[0] if each.kind == "warm" else each.name

@@ -1,5 +1,6 @@
 """raygpu run."""
 
+import ast
 import contextlib
 import re
 import shlex
@@ -156,17 +157,22 @@ def _check_arguments(script: Path, arguments: Sequence[str], per_gpu: bool) -> N
 
 def _check_shared_flags(script: Path, taken: set[str]) -> None:
     """`taken` are raygpu's flags that came after the script, which may declare them too."""
-    source = ""
-    with contextlib.suppress(OSError):
-        source = script.read_text(errors="replace") if script.is_file() else ""
-    declared = set(_DECLARED_FLAG.findall(source))
-    if "typer" in source:  # which makes a flag of each parameter
-        declared |= {f"--{name.replace('_', '-')}" for name in re.findall(r"(\w+)\s*:", source)}
-    for flag in sorted(taken & declared):
+    for flag in sorted(taken and taken & _flags_declared_in(script)):
         fix = f"Put it before {script} for raygpu, or after -- for the script."
         if flag == "--dry-run":  # the script would really do all that precedes its first launch
             raise InvalidOption(f"{script} has a {flag} of its own. {fix}")
         print(f"raygpu took {flag}, though {script} has one too. {fix}", file=sys.stderr)
+
+
+def _flags_declared_in(script: Path) -> set[str]:
+    try:
+        source = script.read_text(errors="replace") if script.is_file() else ""
+        # typer makes a flag of each parameter.
+        nodes = ast.walk(ast.parse(source if "typer" in source else ""))
+    except (OSError, SyntaxError, ValueError):
+        return set()
+    names = (node.arg.replace("_", "-") for node in nodes if isinstance(node, ast.arg))
+    return {*_DECLARED_FLAG.findall(source), *(f"--{name}" for name in names)}
 
 
 def _warn_of_late_params(script: Path, arguments: Sequence[str]) -> None:

@@ -127,7 +127,9 @@ class Cluster:
     @property
     def is_another_machines(self) -> bool:
         """Machines may share a home, and one can't see the processes that hold another's."""
-        return self.identity.get("machine") not in (None, socket.gethostname())
+        if self.identity.get("machine") in (None, socket.gethostname()):
+            return False
+        return not self.provider.is_running(self.folder)  # or this one was only renamed
 
     def connect(self) -> AbstractContextManager[Endpoint]:
         self._check_machine()
@@ -166,7 +168,8 @@ class Cluster:
         if self.is_another_machines:
             raise ClusterError(
                 f"Cluster {self.name} was started on {self.identity['machine']}, and can be used "
-                "or stopped only from there. For one of this machine, give another --name."
+                "or stopped only from there. For one of this machine, give another --name. If "
+                f"that machine is gone: raygpu down {self.name} --forget"
             )
 
     def _begin_idling(self) -> None:

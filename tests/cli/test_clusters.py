@@ -16,7 +16,8 @@ def stopped(home, monkeypatch):
     names = []
 
     def cluster(name):
-        return SimpleNamespace(name=name, run_ids=lambda: ["run"], down=lambda: names.append(name))
+        does = {"run_ids": lambda: ["run"], "down": lambda: names.append(name)}
+        return SimpleNamespace(name=name, is_another_machines=False, **does)
 
     monkeypatch.setattr(Cluster, "all", lambda: [cluster("a"), cluster("b")])
     return names

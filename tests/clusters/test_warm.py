@@ -92,6 +92,7 @@ def test_a_machine_that_shares_the_home_leaves_anothers_cluster_alone(monkeypatc
     (cluster,) = Cluster.all()
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "another")
+        assert cluster.is_running()  # as when this machine is only renamed
         patch.setattr(ProcessId, "find", lambda _: None)  # its processes aren't seen from there
         assert "unreachable" in CliRunner().invoke(app, ["clusters"]).stdout
         assert "only from there" in str(CliRunner().invoke(app, ["down", cluster.name]).exception)

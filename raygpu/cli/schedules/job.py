@@ -62,7 +62,7 @@ class Job:
         from raygpu.clusters import configs, target
 
         cluster = self.overrides.get("cluster")
-        if cluster in (None, target.THIS_MACHINE):
+        if cluster is None:
             return None
         if target.Target.resolve(cluster).running:
             raise InvalidOption(

@@ -162,8 +162,10 @@ def _peak(shape: Shape, pool: Pool, workers: int, external: bool) -> int:
     if external:
         pages = _PAGES_SHARE * max(n.gpu_memory or _UNKNOWN_GPU_MEMORY for n in pool.nodes)
         return held + int(min(pages, shape.matrix_bytes(on_gpu=True) / workers))
+    if pool.has_cupy or pool.is_simulated:
+        return held
     # XGBoost copies a CPU's bins to the GPU whole, with 8 bytes a row, before it packs them.
-    return held + (0 if pool.has_cupy else int(shape.index_bytes() + 8 * shape.rows) // workers)
+    return held + int(shape.index_bytes() + 8 * shape.rows) // workers
 
 
 def _room(shape: Shape, pool: Pool, workers: int, external: bool, free_disk: int) -> int:
