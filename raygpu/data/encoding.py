@@ -8,6 +8,7 @@ import math
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from datetime import date, time
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -33,7 +34,7 @@ class Column:
     kind: Kind
     categories: Sequence[Any] = ()  # a value's place here is its code
 
-    def encode(self, values: pa.Array | pa.ChunkedArray) -> Floats:
+    def encode(self, values: pa.Array | pa.ChunkedArray, missing: Sequence[str] = ()) -> Floats:
         """NaN stands for a missing value, and for a category that training never saw."""
         if pa.types.is_dictionary(values.type):
             values = values.cast(values.type.value_type)
@@ -43,7 +44,7 @@ class Column:
             return np.full(len(values), np.nan, np.float32)
         convert = {"number": _numbers, "time": _days, "category": self._codes}[self.kind]
         try:
-            numbers = convert(values).cast(pa.float32(), safe=False)
+            numbers = _converted(values, convert, missing).cast(pa.float32(), safe=False)
         except pa.ArrowException as error:
             raise ValueError(
                 f"Column {self.name!r} should hold a {self.kind} in each row, as it did in "
@@ -61,12 +62,14 @@ class Column:
         return codes.take(pc.index_in(values, distinct))
 
     def _code(self, value: object) -> int | None:
-        """Forgives what readers do to a category: " a" for "a", 1 for "01", True for "true"."""
+        """Forgives what readers do to a category: " a" for "a", 1 for "01", a date for text."""
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
         spellings: list[object] = [value]
         if isinstance(value, str):
-            spellings += [value.strip(), unicodedata.normalize("NFC", value.strip())]
+            spellings += [value.strip(), _plain(value)]
+        if isinstance(value, date | time):
+            spellings += _iso_spellings(value)
         if not (isinstance(value, str) and pa.types.is_string(self._known.type)):
             spellings.append(_as_number(value))
         return next((self._by_spelling[s] for s in spellings if s in self._by_spelling), None)
@@ -79,7 +82,7 @@ class Column:
     def _by_spelling(self) -> dict[object, int]:
         codes = list(enumerate(self.categories))
         loose = {_as_number(category): code for code, category in reversed(codes)}
-        trimmed = {c.strip(): code for code, c in reversed(codes) if isinstance(c, str)}
+        trimmed = {_plain(c): code for code, c in reversed(codes) if isinstance(c, str)}
         spellings = {**loose, **trimmed, **{category: code for code, category in codes}}
         return {spelling: code for spelling, code in spellings.items() if spelling is not None}
 
@@ -88,7 +91,7 @@ class Column:
 class Encoding:
     features: Sequence[Column]
     label: Column  # its categories are the classes, if it has any
-    missing: Sequence[str] = ()  # what else meant a missing value in training's text files
+    missing: Sequence[str] = ()  # what else means a missing value, by training's TextOptions
 
     @property
     def names(self) -> list[str]:
@@ -99,7 +102,7 @@ class Encoding:
         require_columns(self.names, table.column_names)
         matrix = np.empty((len(table), len(self.features)), np.float32, order="F")
         for position, feature in enumerate(self.features):
-            matrix[:, position] = feature.encode(table.column(feature.name))
+            matrix[:, position] = feature.encode(table.column(feature.name), self.missing)
         return matrix
 
     def to_json(self) -> dict[str, Any]:
@@ -143,6 +146,19 @@ def require_columns(needed: Sequence[str], present: Sequence[str]) -> None:
         raise ValueError(f"The rows lack {len(missing)} of the model's columns: {missing[:20]}.")
 
 
+def _converted(values: Any, convert: Callable[[Any], Any], missing: Sequence[str]) -> Any:
+    """Null for each of `missing`, whether it comes as that text or as the value that it spells."""
+    if missing and _is_text(values.type):
+        is_missing = pc.is_in(pc.utf8_trim_whitespace(values), pa.array(missing, values.type))
+        values = pc.if_else(is_missing, None, values)
+    numbers = convert(values)
+    for word in missing:
+        with contextlib.suppress(pa.ArrowException):
+            if (spelt := convert(pa.array([word]))[0]).is_valid:
+                numbers = pc.if_else(pc.equal(numbers, spelt), None, numbers)
+    return numbers
+
+
 def _numbers(values: Any) -> Any:
     if _is_span(values.type):
         fine = pa.time64("us") if pa.types.is_time(values.type) else pa.duration("us")
@@ -181,7 +197,18 @@ def _as_float(values: Any) -> Any:
     return values.cast(pa.float64(), safe=False)
 
 
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _iso_spellings(value: date | time) -> list[str]:
+    text = str(value)
+    return [text, value.isoformat(), text.removesuffix(" 00:00:00"), text.removesuffix(":00")]
+
+
 def _as_number(value: Any) -> float | None:
+    with contextlib.suppress(ValueError):
+        return int(str(value))  # exactly, since a float merges long ids
     with contextlib.suppress(TypeError, ValueError):
         number = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
         return None if math.isnan(number) else number

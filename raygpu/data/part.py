@@ -56,8 +56,7 @@ class Part:
         values = batch.column(stored.name)
         if values.type != stored.type:
             try:
-                # A large integer may round when another file makes its column a float.
-                values = values.cast(stored.type, safe=not pa.types.is_floating(stored.type))
+                values = values.cast(stored.type)
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f"Column {wanted.name!r} of {self.file} doesn't fit {stored.type}, which the "

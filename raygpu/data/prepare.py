@@ -18,6 +18,7 @@ from raygpu.data.sources import Source, check_warehouse, digest, open_table
 from raygpu.data.split import Holdout, Rows
 from raygpu.data.table import Table, find_column
 from raygpu.data.text import TextOptions
+from raygpu.data.text.columns import as_in_training
 from raygpu.errors import DataError
 
 _SAMPLE_ROWS = 10_000
@@ -95,26 +96,27 @@ class Prepared:
 
 
 def prepare(spec: DataSpec, scratch: Path) -> Prepared:
-    table = _open(spec.data, scratch, spec)
+    table = _with_rows(open_table(spec.data, scratch, spec.text, None, spec.warehouse))
     label_name, weight, candidates = spec.roles(table.schema.names, table.name)
     label, task = labels.infer_label(table, label_name, spec.task)
     if spec.validation is None:
         train, validation, classes = _split(table, label, weight, Holdout(spec.holdout, spec.seed))
+    else:
+        train, _ = _labelled(table, label, weight)
+    sample = table.sample([*candidates, label_name], _SAMPLE_ROWS)
+    chooser = FeatureChooser(train, sample, named=spec.features is not None)
+    encoding = Encoding(chooser.choose(candidates), label, (spec.text and spec.text.missing) or ())
+    if spec.validation is None:
         warnings = _warnings(table, len(train) + len(validation))
     else:
-        other = _open(spec.validation, scratch, spec, table.schema)
+        other = _open_validation(spec, scratch, table, encoding)
         _require(other, [label_name, *filter(None, [weight])], table)
-        train, _ = _labelled(table, label, weight)
         validation, classes = _labelled(other, label, weight)
         warnings = _warnings(table, len(train)) + _warnings(other, len(validation))
     if not len(validation):
         raise DataError(
             f"No row of {validation.table.name} is left to validate on. Give more rows."
         )
-
-    sample = table.sample([*candidates, label_name], _SAMPLE_ROWS)
-    chooser = FeatureChooser(train, sample, named=spec.features is not None)
-    encoding = Encoding(chooser.choose(candidates), label, (spec.text and spec.text.missing) or ())
     warnings += chooser.warnings
     if not encoding.features:
         raise DataError(" ".join([f"{table.name} has no column left to learn from.", *warnings]))
@@ -131,8 +133,14 @@ def prepare(spec: DataSpec, scratch: Path) -> Prepared:
     )
 
 
-def _open(source: Source, scratch: Path, spec: DataSpec, like: pa.Schema | None = None) -> Table:
-    table = open_table(source, scratch, spec.text, like, spec.warehouse)
+def _open_validation(spec: DataSpec, scratch: Path, train: Table, encoding: Encoding) -> Table:
+    text, categories = as_in_training(spec.text, [*encoding.features, encoding.label])
+    with_na = (field for field in categories if field.metadata)
+    like = pa.schema({field.name: field for field in (*train.schema, *with_na)}.values())
+    return _with_rows(open_table(spec.validation, scratch, text, like, spec.warehouse))
+
+
+def _with_rows(table: Table) -> Table:
     if not table.rows:
         raise DataError(f"There are no rows in {table.name}.")
     return table

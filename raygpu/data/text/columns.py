@@ -1,12 +1,13 @@
 """From the census of all files to each column's type and the way to read its values."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raygpu.data.encoding import Column as Feature
 from raygpu.data.text import missing
 from raygpu.data.text.census import Census, Clock, Shape
 from raygpu.data.text.conventions import DATE_ORDER, DECIMAL
@@ -17,6 +18,7 @@ from raygpu.data.text.options import TextOptions, spell
 from raygpu.errors import DataError
 
 _REALS = {Shape.POINT_REAL, Shape.COMMA_REAL, Shape.MARKLESS_REAL, Shape.LONG_INTEGER}
+_MISSING_WORDS = set(missing.ALWAYS) - {""}
 
 # Field metadata, so that a table read `like` this one treats NA the same way.
 _NA = b"raygpu.na"
@@ -105,6 +107,20 @@ class Planner:
 def text_field(name: str, categories: Sequence[str]) -> pa.Field:
     """For `like`: a column that was text, and held these."""
     return pa.field(name, pa.string(), metadata={_NA: _CATEGORY} if "NA" in categories else None)
+
+
+def as_in_training(
+    options: TextOptions | None, features: Sequence[Feature]
+) -> tuple[TextOptions, pa.Schema]:
+    """The options and the `like` under which a file's categories keep the spellings they had."""
+    words = {
+        f.name: f.categories for f in features if f.categories and isinstance(f.categories[0], str)
+    }
+    # A category such as "N/A" was read as it stood, and must be again.
+    verbatim = [name for name, known in words.items() if _MISSING_WORDS.intersection(known)]
+    options = options or TextOptions()
+    options = replace(options, text_columns=[*(options.text_columns or ()), *verbatim])
+    return options, pa.schema(map(text_field, words, words.values()))
 
 
 def _date_type(census: Census) -> pa.DataType:

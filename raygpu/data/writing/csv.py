@@ -14,6 +14,7 @@ from raygpu.errors import DataError
 from raygpu.storage.location import Location
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # A sign before only digits and their punctuation, as in -5 or +1 555 0100, runs nothing.
 _FORMULA = r"^[\t\r ]*([=@]|[+-][\d\s.,+()-]*[^\d\s.,+()-])"
 
@@ -34,6 +35,9 @@ def write_csv(rows: Rows, target: Location, escape_formulas: bool) -> None:
     blank = 0
 
     def as_text(values: pa.Array, name: str) -> pa.Array:
+        if pa.types.is_duration(values.type):  # Arrow would write its ticks, and not their unit
+            ticks = values.cast(pa.int64()).cast(pa.float64(), safe=False)
+            return pc.divide(ticks, _TICKS_PER_SECOND[values.type.unit])
         if not (escape_formulas and values.type == pa.string()):
             return values
         is_formula = pc.match_substring_regex(values, _FORMULA)

@@ -8,12 +8,10 @@ import pyarrow as pa
 from raygpu.data.reading import opened
 from raygpu.data.sources import Source
 from raygpu.data.table import Table
-from raygpu.data.text import TextOptions, missing
-from raygpu.data.text.columns import text_field
+from raygpu.data.text import TextOptions
+from raygpu.data.text.columns import as_in_training, text_field
 from raygpu.inference.model import Model
 from raygpu.inference.scorers.xgboost import encoding_of
-
-_MISSING_WORDS = set(missing.ALWAYS) - {""}
 
 
 def opened_for(
@@ -25,16 +23,6 @@ def opened_for(
         names = (e.name for e in model.signature.inputs if e.name and e.type in ("string", "str"))
         return opened(source, text, warehouse, pa.schema(text_field(name, ()) for name in names))
     encoding = encoding_of(model)
-    words = {
-        feature.name: feature.categories
-        for feature in encoding.features
-        if feature.categories and isinstance(feature.categories[0], str)
-    }
-    # A category such as "N/A" was read as it stood, and must be again.
-    verbatim = [name for name, known in words.items() if _MISSING_WORDS.intersection(known)]
-    text = replace(
-        text,
-        missing=encoding.missing if text.missing is None else text.missing,
-        text_columns=[*(text.text_columns or ()), *verbatim],
-    )
-    return opened(source, text, warehouse, pa.schema(map(text_field, words, words.values())))
+    text = replace(text, missing=encoding.missing if text.missing is None else text.missing)
+    text, like = as_in_training(text, encoding.features)
+    return opened(source, text, warehouse, like)
