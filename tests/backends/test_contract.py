@@ -28,8 +28,10 @@ from tests.support.wheels import write_wheel
 
 pytestmark = pytest.mark.backend
 
+LOCAL = pytest.param("local", marks=pytest.mark.slow)  # most other tests run on it
 
-@pytest.fixture(scope="module", params=["local", "ssh", "slurm", "attach", "kuberay"])
+
+@pytest.fixture(scope="module", params=[LOCAL, "ssh", "slurm", "attach", "kuberay"])
 def running(request, tmp_path_factory, bed):
     folder = tmp_path_factory.mktemp(request.param)
     with contextlib.ExitStack() as stack:

@@ -104,6 +104,7 @@ def test_storage_that_only_the_head_has_is_refused(lab):
         ray_launch(cluster=lab(storage="/run/results"), track=False)(print).submit().result(120)
 
 
+@pytest.mark.slow
 def test_with_no_storage_the_workers_go_and_the_head_keeps_the_result(lab, operator, bed):
     gate = bed.folder / "gate-no-storage"
 

@@ -61,6 +61,7 @@ def test_only_the_hosts_needed_are_taken_and_two_runs_never_share_a_gpu(lab, bed
     assert bed["h100"].run(f"find /tmp {since_boot}; ls /tmp/home/.raygpu/nodes") == ""
 
 
+@pytest.mark.slow
 def test_calls_made_at_once_find_different_hosts(lab, bed):
     gate = bed.folder / "gate-at-once"
     launch = distributed(gpus=2, cluster=lab(), track=False)(waiting_for(gate))
