@@ -1,8 +1,10 @@
 """Each flavor, loaded in this process, against MLflow's own pyfunc or the library itself."""
 
+import ctypes.util
 import io
 import shutil
 
+import mlflow.lightgbm
 import mlflow.pyfunc
 import mlflow.pytorch
 import mlflow.sklearn
@@ -94,6 +96,40 @@ def test_an_estimator_fitted_on_an_array_takes_columns_by_position(tmp_path):
     assert np.allclose(scorer.score(ROWS)["prediction"], estimator.predict(matrix))
     with pytest.raises(DataError, match=r"takes 2 unnamed columns.* has 3.*--column"):
         scorer.score(ROWS.assign(id=1))
+
+
+@pytest.fixture
+def lightgbm():
+    if not ctypes.util.find_library("gomp"):
+        pytest.skip("LightGBM needs the system's OpenMP")
+    return pytest.importorskip("lightgbm")
+
+
+@pytest.mark.parametrize("is_booster", [True, False])
+def test_lightgbm_with_no_signature_finds_its_columns_by_name(tmp_path, lightgbm, is_booster):
+    rows = ROWS.rename(columns={"b": "b c"})
+    estimator = lightgbm.LGBMRegressor(n_estimators=5, verbose=-1).fit(rows, LABELS == "yes")
+    saved = estimator.booster_ if is_booster else estimator
+    mlflow.lightgbm.save_model(saved, tmp_path, serialization_format="cloudpickle", **QUICKLY)
+    scorer = loaded(tmp_path)
+    for given in (rows[["b c", "a"]], rows.assign(id=1)[["id", "b c", "a"]]):
+        assert np.array_equal(scorer.score(given)["prediction"], estimator.predict(rows))
+    with pytest.raises(DataError, match="lacks 1 of the model's columns: 'a'"):
+        scorer.score(rows.rename(columns={"a": "id"}))
+
+
+def test_lightgbm_fitted_on_an_array_takes_columns_by_position(tmp_path, lightgbm):
+    estimator = lightgbm.LGBMClassifier(n_estimators=5, verbose=-1).fit(ROWS.to_numpy(), LABELS)
+    mlflow.lightgbm.save_model(estimator, tmp_path, serialization_format="cloudpickle", **QUICKLY)
+    chances = loaded(tmp_path).score(ROWS)["probability_yes"]
+    assert np.array_equal(chances, estimator.predict_proba(ROWS)[:, 1])
+
+
+def test_an_xgboost_booster_with_no_signature_finds_its_columns_by_name(tmp_path):
+    booster = xgboost.train({}, matrix := xgboost.DMatrix(ROWS, LABELS == "yes"), 3)
+    mlflow.xgboost.save_model(booster, tmp_path, **QUICKLY)
+    scores = loaded(tmp_path).score(ROWS.assign(id=1)[["b", "id", "a"]])
+    assert np.array_equal(scores["prediction"], booster.predict(matrix))
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])

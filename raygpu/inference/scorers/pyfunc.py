@@ -1,7 +1,7 @@
 """Any MLflow model, through its python_function flavor."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import mlflow.pyfunc
@@ -80,9 +80,17 @@ class PyfuncScorer(Scorer):
 
     def _as_fitted(self, rows: pa.Table) -> pa.Table:
         """With no signature, an estimator may still know its columns."""
-        names = getattr(self._estimator, "feature_names_in_", ())
-        known = Signature([Input(str(name), "any") for name in names])
-        return rows.select(known.columns_from(rows.column_names))
+        present = rows.column_names
+        known = Signature([Input(str(name), "any") for name in self._fitted_names(present)])
+        return rows.select(known.columns_from(present))
+
+    def _fitted_names(self, present: Sequence[str]) -> Iterable[str]:
+        # LightGBM would take any columns by position, whatever their names.
+        booster = getattr(self._estimator, "booster_", self._estimator)
+        if hasattr(booster, "feature_name"):
+            return _as_spelt_in(present, booster.feature_name())
+        of_xgboost = getattr(self._estimator, "feature_names", None) or ()
+        return getattr(self._estimator, "feature_names_in_", of_xgboost)
 
     def _place_booster(self, device: Device) -> None:
         from raygpu.train.xgboost.boosting import require_cuda
@@ -94,6 +102,14 @@ class PyfuncScorer(Scorer):
         else:
             self._estimator.set_param({"device": device})
         self.device = device
+
+
+def _as_spelt_in(present: Sequence[str], lightgbms: list[str]) -> list[str]:
+    """LightGBM puts _ for a space in a name, and makes up names for an array's columns."""
+    if lightgbms == [f"Column_{position}" for position in range(len(lightgbms))]:
+        return []
+    spelt = {name.replace(" ", "_"): name for name in present} | {name: name for name in present}
+    return [spelt.get(name, name) for name in lightgbms]
 
 
 load = PyfuncScorer
