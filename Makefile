@@ -29,7 +29,7 @@ test-slow: install
 
 # Needs root and the servers that .ci/run installs, and skips what it lacks.
 test-backends: install
-	$(BIN)/python -m pytest -m 'backend and not slow' $(ONLY)
+	$(BIN)/python -m pytest -m 'backend and not slow'
 
 lint: install
 	$(BIN)/ruff check .

@@ -25,6 +25,7 @@ def test_the_hello_notebook(raygpu_cluster):
     assert "\n[0, 1]\n<raygpu.Run " in done.stdout
 
 
+@pytest.mark.slow
 def test_the_sweep_notebook(raygpu_cluster, tmp_path):
     flags = ["--param=rows=2000", "--param=trials=2", "--gpus=1", "--save", tmp_path / "done.ipynb"]
     printed = raygpu("run", ROOT / "examples" / "xgboost_sweep.ipynb", *flags).stdout

@@ -46,6 +46,7 @@ def test_a_schedule_is_accepted(lab, operator, tmp_path):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_workers_come_on_demand_and_go_when_idle_and_the_cluster_removes_itself(lab, operator, bed):
     storage, gate = bed.folder / "results", bed.folder / "gate-on-demand"
     write_wheel(bed.folder, "came_late", "ANSWER = 42")

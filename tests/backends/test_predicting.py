@@ -12,6 +12,7 @@ from tests.support.commands import raygpu_json
 pytestmark = pytest.mark.backend
 
 
+@pytest.mark.slow
 def test_the_model_and_rows_travel_and_the_output_comes_back(bed, project):
     lab = project(**bed.config(provider="ssh", hosts=["a10", "h100"]))
     model = pyfunc(Path("model"), lambda rows: rows["n"] * 2)

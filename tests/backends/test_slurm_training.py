@@ -12,12 +12,11 @@ from tests.support.faults import with_faults
 pytestmark = pytest.mark.backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "time_limit", "cause"),
     [
-        pytest.param(
-            "wait_to_be_stopped", "2", "its cluster is near its time limit", marks=pytest.mark.slow
-        ),
+        ("wait_to_be_stopped", "2", "its cluster is near its time limit"),
         ("be_cancelled_by_slurm", "10", "Starting again: retry 1"),
     ],
     ids=["time limit", "SIGTERM"],

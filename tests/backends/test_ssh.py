@@ -97,6 +97,7 @@ def test_another_version_is_told_in_words(lab, bed):
         ray_launch(cluster=lab(python=str(python)), track=False)(print).distributed()
 
 
+@pytest.mark.slow
 def test_a_host_with_no_environment_gets_the_callers(lab, bed):
     (folder := bed.folder / "wheels").mkdir()
     wheels.repack_installed(folder, environments.requirements("base"))

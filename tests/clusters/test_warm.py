@@ -35,6 +35,7 @@ def test_a_warm_cluster_serves_each_call_its_own_variables_and_stops_when_idle(m
     eventually(lambda: not Cluster.all())
 
 
+@pytest.mark.slow
 def test_a_warm_cluster_on_which_a_run_was_lost_is_replaced(tmp_path):
     @ray_launch(gpus=0, track=False, keep_warm=600, retries=1)
     def die_once():

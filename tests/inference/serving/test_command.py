@@ -142,6 +142,7 @@ WHERE = """
 """
 
 
+@pytest.mark.slow
 def test_a_detached_function_scales_from_zero_to_many_behind_a_token(raygpu_cluster, tmp_path):
     (tmp_path / "token").write_text(token := "a-token-that-no-file-may-hold")
     flags = ["--port", 0, "--detach", "--token-file", tmp_path / "token"]
