@@ -25,8 +25,6 @@ def spark_on_loopback(project, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
-    # Each node on a machine would wait 10 s for the one before it to take its ports.
-    monkeypatch.setenv("RAY_ON_SPARK_RAY_WORKER_NODE_STARTUP_INTERVAL", "0")
 
 
 @pytest.fixture
