@@ -217,6 +217,7 @@ def test_a_sweep_on_two_nodes_ends_in_a_model_on_the_callers_disk(running, tmp_p
         assert not {"Learning curves", "Feature importance", "Timeline"} & shown["empty"].keys()
 
 
+@slow_on("attach")
 def test_a_detached_run_outlives_all_that_is_on_the_callers_machine(running, tmp_path, bed):
     gate = bed.folder / f"gate-{running.kind}"
     source = f"""
@@ -251,6 +252,7 @@ def test_a_detached_run_outlives_all_that_is_on_the_callers_machine(running, tmp
     assert next(running.home.rglob("late.txt")).read_text() == "late"
 
 
+@slow_on("attach")
 def test_cancelling_frees_the_gpus(running):
     @distributed(gpus=4, track=False)
     def sleep(seconds):

@@ -102,6 +102,7 @@ def test_a_rank_killed_mid_epoch_and_then_in_a_write_ends_with_the_same_weights(
     assert_one_whole_run(mlflow_client, result)
 
 
+@pytest.mark.slow
 def test_a_launch_outlives_its_timeout(uninterrupted, raygpu_cluster, mlflow_client, tmp_path):
     fit = trainer(with_faults(tmp_path, wait_to_be_stopped=10)).fit
 
