@@ -112,9 +112,12 @@ def run_command(serve_dashboard: Callable[[str, Path, Callable[[], str]], str]) 
     from ray.scripts.scripts import main
 
     start_api_server = Node.start_api_server
+    key, namespace = ray_constants.DASHBOARD_ADDRESS.encode(), ray_constants.KV_NAMESPACE_DASHBOARD
 
     def publish(node: Any, **_: Any) -> None:
         def start() -> str:
+            # Ray waits for the dashboard to publish its address, and would read ours back.
+            node.get_gcs_client().internal_kv_del(key, False, namespace)
             node._ray_params.dashboard_host = node.node_ip_address
             node._ray_params.dashboard_port = None
             start_api_server(node, include_dashboard=True, raise_on_failure=True)
@@ -122,8 +125,7 @@ def run_command(serve_dashboard: Callable[[str, Path, Callable[[], str]], str]) 
 
         node._webui_url = ""
         address = serve_dashboard(node.node_ip_address, Path(node.temp_dir), start)
-        key, namespace = ray_constants.DASHBOARD_ADDRESS, ray_constants.KV_NAMESPACE_DASHBOARD
-        node.get_gcs_client().internal_kv_put(key.encode(), address.encode(), True, namespace)
+        node.get_gcs_client().internal_kv_put(key, address.encode(), True, namespace)
 
     if not ray_constants.ENABLE_RAY_CLUSTER:
         # The setting that keeps Ray on loopback also makes `ray start` refuse to join a head.

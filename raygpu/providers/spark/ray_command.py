@@ -4,6 +4,7 @@ The real one always gives a head a dashboard process, which asks cloud metadata 
 runs, and can't keep a worker on loopback.
 """
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -43,5 +44,10 @@ def main() -> None:
 
 def _serve_dashboard(ip: str, temp_dir: Path, start: Callable[[], str]) -> str:
     dashboard = LazyDashboard(ip)
-    threading.Thread(target=dashboard.serve, args=(start, temp_dir), daemon=True).start()
+
+    def serve() -> None:
+        with contextlib.closing(dashboard):  # so that nobody waits for one that failed to start
+            dashboard.serve(start, temp_dir)
+
+    threading.Thread(target=serve, daemon=True).start()
     return dashboard.url.removeprefix("http://")
