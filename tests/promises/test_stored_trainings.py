@@ -1,6 +1,7 @@
 """Each release's models give the answers that they gave, and its trainings go on to their ends."""
 
 import os
+from importlib.metadata import version
 from unittest import mock
 
 import mlflow.pyfunc
@@ -81,7 +82,12 @@ def test_an_unfinished_sweep_goes_on_from_the_middle_of_its_trial(copied):
     assert [(t.status, t.rounds) for t in found.trials] == [("succeeded", trainings.ROUNDS)] * 3
     assert found.trials[0] == first
     whole = uninterrupted(copied)[0].trials[1]
-    assert found.trials[1].curves == {k: pytest.approx(v, 1e-4) for k, v in whole.curves.items()}
+    # Another XGBoost may sample other rows, and then only the stored rounds are the same.
+    written_with = (copied.folder / "mlflow" / "xgboost" / "requirements.txt").read_text().split()
+    same = trainings.ROUNDS if f"xgboost=={version('xgboost')}" in written_with else second.rounds
+    assert {k: v[:same] for k, v in found.trials[1].curves.items()} == {
+        k: pytest.approx(v[:same], 1e-4) for k, v in whole.curves.items()
+    }
 
 
 @pytest.mark.usefixtures("driver")
