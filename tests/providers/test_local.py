@@ -93,12 +93,12 @@ def test_two_launches_at_once_each_have_loopback_ports_and_a_private_token(home,
     def hold():
         from raygpu.processes import wait_until
 
-        print("up")
+        print("holding")
         wait_until((tmp_path / "go").exists, 150)
         return os.environ["RAY_ADDRESS"]
 
     runs = [hold.submit(), hold.submit()]
-    eventually(lambda: all("up\n" in run.logs() for run in runs), 120)
+    eventually(lambda: all("holding\n" in run.logs() for run in runs), 120)
     ours = processes_of(home)
     listening = [c.laddr.ip for p in ours for c in p.net_connections() if c.status == "LISTEN"]
     assert len(listening) > 10

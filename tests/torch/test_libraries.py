@@ -32,6 +32,8 @@ def train_with_each(folder):
 
 
 def launch(folder, **options):
+    if not all(map(importlib.util.find_spec, ["deepspeed", "lightning", "transformers"])):
+        pytest.skip("needs the libraries of the dev extra")
     each = distributed(gpus=2, track=False, env={"TRITON_CACHE_DIR": str(folder)}, **options)
     return each(lambda: train_with_each(folder)).distributed()
 
