@@ -85,6 +85,7 @@ def test_the_scheduler_shows_which_nodes_are_in_use(driver):
     (worker,) = (n["NodeID"] for n in ray.nodes() if "node:__internal_head__" not in n["Resources"])
     there = [{"ray.io/node-id": worker}]
     group = ray.util.placement_group([{"GPU": 1}], bundle_label_selector=there)
+    assert group.wait(60)  # one that is removed while being placed may keep its GPU
     eventually(lambda: worker in scheduler.nodes_in_use())
     ray.util.remove_placement_group(group)
     eventually(lambda: worker not in scheduler.nodes_in_use())

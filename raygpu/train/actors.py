@@ -18,6 +18,7 @@ _PATIENCE_SECONDS = 10
 # After one actor raises, how long to see whether the true cause is another one's death.
 _GRACE_SECONDS = 3
 _ASK_SECONDS = 300
+_SETTLE_SECONDS = 3
 
 
 class Gang:
@@ -104,6 +105,9 @@ class Gang:
                 self.is_closed = True
                 for actor in self.actors:
                     ray.kill(actor)
+                if not self.actors:
+                    # A group that is removed while Ray is placing it may keep its GPUs for good.
+                    self._group.wait(_SETTLE_SECONDS)
                 ray.util.remove_placement_group(self._group)
 
 
