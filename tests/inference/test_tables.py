@@ -147,8 +147,9 @@ def test_columns_chooses_what_a_model_with_no_names_is_given(out, tmp_path):
 
 @pytest.mark.parametrize("name", ["folder", "file.parquet", "table.delta"])
 def test_an_empty_table_gets_the_columns_of_a_full_one(adult, out, name):
-    predict(adult.folder, adult.rows[:9], out / f"full-{name}")
-    assert predict(adult.folder, adult.rows[:0], out / name).rows == 0
+    rows = pa.table(adult.rows[:9])  # in pandas 2, a text column with no rows has no type
+    predict(adult.folder, rows, out / f"full-{name}")
+    assert predict(adult.folder, rows[:0], out / name).rows == 0
     assert data.read_arrow(out / name) == data.read_arrow(out / f"full-{name}")[:0]
 
 
